@@ -47,8 +47,18 @@ class Unavailable(ServerError):
     http_status, grpc_status, reason = 503, "UNAVAILABLE", "OTHER"
 
 
-class Rejected(Unavailable):
-    """The scheduler shed the request: a full queue or an expired timeout."""
+class Overloaded(Unavailable):
+    """The scheduler shed the request; `retry_after` is its estimate, in seconds, of when there will be room."""
+
+    reason = "REJECTED"
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class DeadlineExceeded(Unavailable):
+    """The request's timeout expired. Triton reports that as unavailable, and its clients expect so."""
 
     reason = "REJECTED"
 

@@ -1,0 +1,73 @@
+"""The server's settings. Each field is a flag of `trunkline serve`, a `TRUNKLINE_*` variable and a key of its file."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+
+MIB = 1 << 20
+
+
+def _default_download_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "trunkline" / "repositories"
+
+
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    # Models
+    model_repository: list[str] = Field([], description="A model file, a folder, or an s3://, gs:// or hf:// address.")
+    model_control_mode: Literal["poll", "none", "explicit"] = Field(
+        "poll", description="poll: follow the files. none: load once. explicit: clients load and unload."
+    )
+    load_model: list[str] = Field([], description="Load only these models at start-up; * means all.")
+    load_on_demand: bool = Field(False, description="Load a model on first use, and evict idle ones to make room.")
+    repository_poll_secs: float = Field(2.0, gt=0, description="Seconds between looks at the repository.")
+    model_memory_budget: ByteSize | None = Field(
+        None, description="Most memory for weights, such as 4GiB. Default: 70% of the container's or the host's."
+    )
+    strict_readiness: bool = Field(True, description="Be ready only once every start-up model is loaded and warm.")
+    exit_on_error: bool = Field(False, description="Exit if a start-up model fails to load.")
+    providers: list[str] = Field([], description="Execution providers, best first. Default: CUDA if usable, then CPU.")
+    operator_modules: list[str] = Field([], description="Installed Python modules that register custom operators.")
+    storage_options: dict[str, Any] = Field({}, description="fsspec options for a remote repository, as JSON.")
+    download_dir: Path = Field(default_factory=_default_download_dir, description="Where S3 and GCS files are kept.")
+
+    # Listeners
+    host: str = Field("127.0.0.1", description="Address to listen on.")
+    http_port: int = Field(8000, ge=0, le=65535, description="HTTP port; 0 picks a free one.")
+    grpc_port: int = Field(8001, ge=0, le=65535, description="gRPC port; 0 picks a free one.")
+    metrics_port: int = Field(8002, ge=0, le=65535, description="Prometheus port; 0 picks a free one.")
+    allow_http: bool = Field(True, description="Serve HTTP.")
+    allow_grpc: bool = Field(True, description="Serve gRPC.")
+    allow_metrics: bool = Field(True, description="Serve metrics.")
+    max_body_bytes: ByteSize = Field(ByteSize(64 * MIB), gt=0, description="Largest request, also once decompressed.")
+
+    # Compute
+    threads: int = Field(0, ge=0, description="Compute threads in all; 0 means one for each available core.")
+    workers: int = Field(1, ge=1, description="Processes that share the ports and divide the threads.")
+    max_queued_secs: float = Field(2.0, gt=0, description="Queued compute time past which work is refused.")
+    max_queued_bytes: ByteSize = Field(ByteSize(512 * MIB), gt=0, description="The same limit for queued inputs.")
+    guaranteed_share: float = Field(0.05, ge=0, lt=1, description="Share of compute kept for less urgent work.")
+    hang_secs: float = Field(60.0, gt=0, description="Seconds without progress after which liveness fails.")
+
+    # Life cycle
+    shutdown_delay_secs: float = Field(0.0, ge=0, description="After SIGTERM, seconds to go on taking requests.")
+    exit_timeout_secs: float = Field(30.0, ge=0, description="Then, seconds that accepted work has to finish.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least severity to log.")
+    log_format: Literal["text", "json"] = Field("text", description="Log lines for people, or JSON for machines.")
+
+    @property
+    def allow_remote_control(self) -> bool:
+        return self.model_control_mode == "explicit"
+
+
+def explain(error: ValidationError) -> str:
+    """pydantic's findings on one line, without its links and type codes."""
+    findings = []
+    for finding in error.errors():
+        where = ".".join(map(str, finding["loc"]))
+        what = "unknown setting" if finding["type"] == "extra_forbidden" else finding["msg"]
+        findings.append(f"{where}: {what.removeprefix('Value error, ')}".removeprefix(": "))
+    return "; ".join(findings)

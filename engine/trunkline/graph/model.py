@@ -1,0 +1,150 @@
+"""Loads a model file: its graph, its declared interface and its metadata."""
+
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+
+from trunkline.errors import InvalidArgument, InvalidGraph, NoSuchFile
+from trunkline.graph import wire
+from trunkline.graph.convert import Converter, Scope, opsets_of
+from trunkline.graph.ir import Graph, constant, placeholder
+from trunkline.graph.tensors import TensorReader, dtype_of
+from trunkline.weights import Weight, intern
+
+_FIRST_IR_WITH_OVERRIDES = 4
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as the file declares it."""
+
+    name: str
+    type: str
+    """In ONNX's notation: `tensor(float)`, `seq(map(int64,tensor(float)))`."""
+    dtype: np.dtype | None = None
+    """None unless this is a tensor."""
+    dims: tuple[int | str | None, ...] | None = None
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom_metadata_map: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    inputs: tuple[Port, ...]
+    """One for each input of the graph, those with a default included."""
+    outputs: tuple[Port, ...]
+    defaults: Mapping[str, Weight]
+    """Initializers that a feed may override."""
+    metadata: ModelMetadata
+
+
+def load(
+    source: str | os.PathLike[str] | bytes,
+    supplied: Mapping[str, np.ndarray] | None = None,
+    external_data_root: Path | None = None,
+) -> Model:
+    """`supplied` tensors replace the file's initializers of the same name, before anything is computed from them."""
+    if isinstance(source, bytes):
+        return _load(io.BytesIO(source), TensorReader(), supplied or {})
+    path = Path(source).absolute()
+    try:
+        with path.open("rb") as file:
+            return _load(file, TensorReader(path, external_data_root), supplied or {})
+    except OSError as error:
+        raise NoSuchFile(f"cannot read model file {path.name!r}: {error.strerror}") from None
+
+
+def _load(file: BinaryIO, reader: TensorReader, supplied: Mapping[str, np.ndarray]) -> Model:
+    proto, spans = wire.parse(file)
+    functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
+    converter = Converter(reader, opsets_of(proto), functions)
+    weights = {
+        tensor.name: _supplied(tensor.name, tensor.data_type, tuple(tensor.dims), supplied[tensor.name])
+        if tensor.name in supplied
+        else reader.dense(tensor, spans.get(position))
+        for position, tensor in enumerate(proto.graph.initializer)
+    }
+    for sparse in proto.graph.sparse_initializer:
+        name, values = sparse.values.name, sparse.values
+        given = name in supplied
+        weights[name] = (
+            _supplied(name, values.data_type, tuple(sparse.dims), supplied[name]) if given else reader.sparse(sparse)
+        )
+    overridable = proto.ir_version >= _FIRST_IR_WITH_OVERRIDES
+    inputs = {info.name: _port(info) for info in proto.graph.input if overridable or info.name not in weights}
+    placeholders = {name: placeholder(name) for name in inputs}
+    scope: Scope = {**{name: constant(weight) for name, weight in weights.items()}, **placeholders}
+    outputs = converter.body(proto.graph.node, [info.name for info in proto.graph.output], scope)
+    return Model(
+        Graph(list(placeholders.values()), outputs, {name: value for name, value in scope.items() if value}),
+        tuple(inputs.values()),
+        tuple(map(_port, proto.graph.output)),
+        {name: weights[name] for name in inputs if name in weights},
+        _metadata(proto),
+    )
+
+
+def _supplied(name: str, element_type: int, shape: tuple[int, ...], array: np.ndarray) -> Weight:
+    dtype = dtype_of(element_type)
+    if (array.dtype, array.shape) != (dtype, shape):
+        raise InvalidArgument(
+            f"initializer {name!r} is {dtype.name}{list(shape)} in the model, "
+            f"but the value supplied is {array.dtype.name}{list(array.shape)}"
+        )
+    return intern(array)
+
+
+def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+    custom = {entry.key: entry.value for entry in proto.metadata_props}
+    graph = proto.graph
+    return ModelMetadata(
+        proto.producer_name, graph.name, graph.doc_string, proto.domain, proto.doc_string, proto.model_version, custom
+    )
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    tensor = info.type.tensor_type
+    try:
+        if not tensor.elem_type:
+            return Port(info.name, _notation(info.type))
+        dims = tuple(_declared(dim) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
+        return Port(info.name, _notation(info.type), dtype_of(tensor.elem_type), dims)
+    except ValueError as error:
+        raise InvalidGraph(f"the type of {info.name!r} is damaged: {error}") from None
+
+
+def _declared(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+
+
+def _notation(proto: onnx.TypeProto) -> str:
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({element_name(proto.tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_notation(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_notation(proto.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element_name(proto.map_type.key_type)},{_notation(proto.map_type.value_type)})"
+    return "undefined"
+
+
+def element_name(element_type: int) -> str:
+    return onnx.TensorProto.DataType.Name(element_type).lower()

@@ -1,0 +1,6 @@
+"""The initializer registry: every constant tensor of the process exists once."""
+
+from trunkline.weights.memory import allocate
+from trunkline.weights.registry import Weight, derive, intern
+
+__all__ = ["Weight", "allocate", "derive", "intern"]

@@ -26,7 +26,6 @@ class Flow:
         self.batches: list[Batch] = []
         """Running or paused, oldest first."""
         self.waiting_size = 0
-        self.unmergeable = 0
         self.held_bytes = 0
         self.latest_deadline = -math.inf
         self.timed_size = 0
@@ -37,7 +36,6 @@ class Flow:
 
     def push(self, job: Job) -> None:
         self.jobs[job] = None
-        self.unmergeable += job.merge_key is None
         self._count(job, job.waiting_size)
         if job.deadline < math.inf:
             self.latest_deadline = max(self.latest_deadline, job.deadline)
@@ -51,7 +49,6 @@ class Flow:
             return
         del self.jobs[job]
         job.ticket = 0
-        self.unmergeable -= job.merge_key is None
         self._count(job, -job.waiting_size)
         if not self.jobs:
             self._heap.clear()
@@ -72,7 +69,9 @@ class Flow:
     def backlog(self) -> float:
         """Return the expected cost of all that is queued or unfinished."""
         cost = self.profile.cost
-        queued = cost.estimate(self.waiting_size, self.unmergeable + self.waiting_size / max(cost.batch_bytes, 1))
+        # Jobs are expected to merge only as well as recent ones did.
+        runs = min(len(self.jobs), self.waiting_size / (cost.mean_size or 1))
+        queued = cost.estimate(self.waiting_size, runs)
         return queued + self.unfinished() if self.batches else queued
 
     def unfinished(self) -> float:

@@ -189,7 +189,8 @@ class Planner:
 
     def _charge(self, level: Level, share: float) -> None:
         level.clock = max(level.clock, min(flow.service for flow in level.flows))
-        level.credit = max(0.0, level.credit - share)
+        # A turn ends at the next plan, a little late; the excess is a debt, which keeps the share exact.
+        level.credit = level.credit - share if level.promoted else max(0.0, level.credit - share)
         level.promoted = level.promoted and level.credit > 0
         lower = [other for other in self._active.values() if other.priority > level.priority]
         for other in lower:

@@ -12,15 +12,16 @@ from benchmarks.feeds import Feed
 Runner = Callable[[Feed], Sequence[np.ndarray]]
 
 
-def _session(module: str, path: Path, threads: int) -> Runner:
+def load_session(module: str, path: Path, threads: int) -> Runner:
     rt = importlib.import_module(module)
     options = rt.SessionOptions()
     options.intra_op_num_threads = threads
+    options.log_severity_level = 3  # a wrongly declared output shape would be logged, and timed, on every call
     return functools.partial(rt.InferenceSession(str(path), options, providers=["CPUExecutionProvider"]).run, None)
 
 
-load_trunkline = functools.partial(_session, "trunkline")
-load_onnxruntime = functools.partial(_session, "onnxruntime")
+load_trunkline = functools.partial(load_session, "trunkline")
+load_onnxruntime = functools.partial(load_session, "onnxruntime")
 
 
 def load_openvino(path: Path, threads: int) -> Runner | None:

@@ -14,14 +14,12 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
 from llvmlite import binding
 
 from benchmarks import contenders, models
 from benchmarks.cases import CASES, Case
-from benchmarks.measure import interleave, relative_error
+from benchmarks.measure import FLOAT_TOLERANCE, add_threads_option, duration, interleave, relative_error
 
-FLOAT_TOLERANCE = 1e-4
 # Rounding is chaotic in a quantised model, so it is judged by its mean distance from the float original.
 QUANTISED_ERROR_ALLOWANCE = 1.1
 QUANTISED_SAMPLES = 16
@@ -55,15 +53,9 @@ class Result:
         return "BELOW FLOOR" if self.floor and ratio < self.floor else "below target"
 
     def row(self) -> str:
-        times = [_duration(self.seconds.get(name)) for name in ("trunkline", *PEERS)]
+        times = [duration(self.seconds[name]) if name in self.seconds else "-" for name in ("trunkline", *PEERS)]
         ratios = [_ratio(value) for value in (*map(self.ratios.get, PEERS), self.target, self.floor)]
         return ROW.format(self.case, *times, *ratios, f"{self.error:.1e}", self.verdict)
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def _ratio(value: float | None) -> str:
@@ -105,15 +97,12 @@ def environment(threads: int) -> dict[str, str | int]:
 
 
 def _arguments() -> argparse.Namespace:
-    cores = psutil.cpu_count(logical=False)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
     parser.add_argument("filters", nargs="*", help="run the cases whose names contain one of these (default: all)")
-    parser.add_argument("--threads", type=int, default=cores, help="for every contender (default: %(default)s)")
+    add_threads_option(parser)
     parser.add_argument("--seconds", type=float, default=3, help="time to spend timing a case (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
-    if arguments.threads < 1:
-        parser.error("--threads must be at least 1")
     for text in arguments.filters:
         if not any(text in case.name for case in CASES):
             parser.error(f"no case contains {text!r}; the cases are {', '.join(case.name for case in CASES)}")

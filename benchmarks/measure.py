@@ -1,14 +1,32 @@
 """Fair timing of several contenders in one process, and the distance between their answers."""
 
+import argparse
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+import psutil
 
+FLOAT_TOLERANCE = 1e-4
 MIN_ROUNDS = 3
 TURN_SECONDS = 0.15
+
+
+def add_threads_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads",
+        type=int,
+        choices=range(1, psutil.cpu_count() + 1),
+        metavar="N",
+        default=psutil.cpu_count(logical=False),
+        help="for every contender (default: %(default)s, the physical cores)",
+    )
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def wait_until_idle(window: float = 0.02, patience: float = 2.0) -> None:

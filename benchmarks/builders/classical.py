@@ -21,6 +21,7 @@ ESTIMATORS = {
 
 
 def fitted(kind: str) -> Any:
+    """Seeded, so that fitting again gives the estimator that the cached file was made from."""
     return ESTIMATORS[kind]().fit(*training_table())
 
 

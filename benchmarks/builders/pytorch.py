@@ -114,7 +114,8 @@ def wav2vec2(target: Path, exporter: str) -> None:
 
 def recurrent(target: Path, exporter: str, cell: str) -> None:
     torch.manual_seed(0)
-    _export(target, exporter, _Recurrent(cell), feeds.sequences(np.random.default_rng(0), 2), ["logits"], axes=2)
+    feed = feeds.sequences(np.random.default_rng(0), 2, length=8)  # torch.export traces every step
+    _export(target, exporter, _Recurrent(cell), feed, ["logits"], axes=2)
 
 
 def tiny(target: Path, exporter: str, architecture: str, attention: str) -> None:

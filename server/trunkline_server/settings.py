@@ -43,11 +43,13 @@ class ServerSettings(BaseModel):
     allow_grpc: bool = Field(True, description="Serve gRPC.")
     allow_metrics: bool = Field(True, description="Serve metrics.")
     max_body_bytes: ByteSize = Field(ByteSize(64 * MIB), gt=0, description="Largest request, also once decompressed.")
+    http_timeout_secs: float = Field(75.0, gt=0, description="Seconds before an idle or stalled connection is closed.")
+    max_stream_requests: int = Field(64, ge=1, description="Most unanswered requests on one gRPC stream.")
 
     # Compute
     threads: int = Field(0, ge=0, description="Compute threads in all; 0 means one for each available core.")
     workers: int = Field(1, ge=1, description="Processes that share the ports and divide the threads.")
-    max_queued_secs: float = Field(2.0, gt=0, description="Queued compute time past which work is refused.")
+    max_queued_secs: float = Field(10.0, gt=0, description="Queued compute time past which work is refused.")
     max_queued_bytes: ByteSize = Field(ByteSize(512 * MIB), gt=0, description="The same limit for queued inputs.")
     guaranteed_share: float = Field(0.05, ge=0, lt=1, description="Share of compute kept for less urgent work.")
     hang_secs: float = Field(60.0, gt=0, description="Seconds without progress after which liveness fails.")

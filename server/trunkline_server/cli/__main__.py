@@ -1,0 +1,3 @@
+from trunkline_server.cli import main
+
+main()

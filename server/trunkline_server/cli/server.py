@@ -1,0 +1,88 @@
+"""One serving process, from opening its ports to draining them."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+
+from trunkline_server import api
+from trunkline_server.cli.process import StartupError, announce
+from trunkline_server.repository import Repository, RepositoryError
+from trunkline_server.scheduler import Scheduler, SchedulerLimits
+from trunkline_server.settings import ServerSettings
+from trunkline_server.telemetry import Metrics
+
+logger = logging.getLogger("trunkline")
+
+_CANCELLATION_SECONDS = 2.0
+
+
+class Server:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.metrics = Metrics()
+        limits = SchedulerLimits(
+            threads=settings.threads,
+            max_queued_seconds=settings.max_queued_secs,
+            max_queued_bytes=settings.max_queued_bytes,
+            guaranteed_share=settings.guaranteed_share,
+            hang_seconds=settings.hang_secs,
+        )
+        self.scheduler = Scheduler(self.metrics, limits)
+        self.repository = self.make_repository()
+        self.listeners: api.Listeners | None = None
+
+    def make_repository(self) -> Repository:
+        return Repository(self.settings, self.scheduler)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        # What the imports made lives for ever; this keeps it out of the collections that pause requests.
+        gc.freeze()
+        starting = asyncio.create_task(self.start())
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done():
+            starting.result()
+        await stopping
+        await self._drain()
+
+    async def start(self) -> None:
+        """The ports open first: a taken one is found at once, and liveness answers while models compile."""
+        listeners = await self.listen()
+        ports = {"http": listeners.http_port, "grpc": listeners.grpc_port, "metrics": listeners.metrics_port}
+        announce(self.settings, ports)
+        await self.load_models()
+
+    async def listen(self) -> api.Listeners:
+        try:
+            self.listeners = await api.start(self.repository, self.scheduler, self.metrics, self.settings)
+        except OSError as error:
+            raise StartupError(str(error)) from None
+        return self.listeners
+
+    async def load_models(self) -> None:
+        repository = self.repository
+        try:
+            await repository.start()
+        except RepositoryError as error:
+            raise StartupError(str(error)) from None
+        failed, loaded = ", ".join(repository.failures()), len({model.name for model in repository.models()})
+        if failed and self.settings.exit_on_error:
+            raise StartupError(f"failed to load: {failed}")
+        if not repository.index():
+            logger.warning("found no model: a folder holds NAME.onnx, NAME/model.onnx or NAME/VERSION/model.onnx")
+        if repository.ready:
+            logger.info("ready", extra={"models": loaded})
+        elif failed:
+            logger.warning("serving the other models, but not ready until these load or are removed: %s", failed)
+
+    async def _drain(self) -> None:
+        self.repository.draining = True
+        if self.listeners is not None:
+            logger.info("shutting down")
+            # A load balancer needs a moment to see that readiness has dropped.
+            await asyncio.sleep(self.settings.shutdown_delay_secs)
+            await self.listeners.stop(self.settings.exit_timeout_secs)
+        await self.repository.close()
+        with contextlib.suppress(TimeoutError):  # whatever still runs has lost its caller
+            await asyncio.wait_for(self.scheduler.close(), _CANCELLATION_SECONDS)

@@ -1,4 +1,4 @@
-"""An immutable dataflow graph. Edges point only from users to producers, so dropping a graph frees its weights at once."""
+"""An immutable dataflow graph. Edges point only from users to producers, so dropping a graph frees its weights."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -27,6 +27,10 @@ class Type:
     @property
     def is_tensor(self) -> bool:
         return self.dtype is not None and self.dims is not None
+
+    @property
+    def is_known(self) -> bool:
+        return self.is_tensor or self is OPAQUE
 
 
 UNKNOWN = Type(None, None)

@@ -134,15 +134,13 @@ class Builder:
 
     def _simplest(self, node: Node, definition: Definition | None, typed: bool) -> list[Value]:
         if definition is None or definition.lowers:
-            if not typed and (lowered := self._lower(node, definition)):
-                return lowered
-        elif not typed:
+            return (not typed and self._lower(node, definition)) or node.outputs
+        if not typed:
             node.types = self._infer(node, definition)
-        if definition and not definition.lowers:
-            if known := self._fold(node, definition) or self._from_shapes(node, definition):
-                return known
+        if known := self._fold(node, definition) or self._from_shapes(node, definition):
+            return known
         self._note_symbols(node)
-        return (self._rewrite(node) if definition and not definition.lowers else None) or node.outputs
+        return self._rewrite(node) or node.outputs
 
     def _lower(self, node: Node, definition: Definition | None) -> list[Value] | None:
         try:
@@ -160,12 +158,13 @@ class Builder:
         return values
 
     def _infer(self, node: Node, definition: Definition) -> tuple[Type, ...]:
-        for rule in filter(None, (definition.shape, standard.infer)):
+        typed = all(value.type.is_known for value in node.operands)
+        for rule in filter(None, (definition.shape, standard.infer) if typed else ()):
             try:
                 result = rule(node)
             except Unknown:
                 continue
-            types = [result] if isinstance(result, Type) else [*result, *[UNKNOWN] * len(node.types)]
+            types = [result] if isinstance(result, Type) else list(result)
             return tuple(self._admit(type, node) for type in (types + [UNKNOWN] * len(node.types))[: len(node.types)])
         return (UNKNOWN,) * len(node.types)
 

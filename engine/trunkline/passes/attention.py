@@ -1,0 +1,3 @@
+from trunkline.passes.rewrite import Rules
+
+RULES = Rules()

@@ -1,0 +1,33 @@
+"""The one driver for all rewrites: rebuild the graph through a `Builder` that holds the rules."""
+
+from collections.abc import Callable, Sequence
+
+from trunkline.graph import Graph, Type
+from trunkline.graph.ir import placeholder
+from trunkline.ops.builder import Builder, Rule
+
+
+class Rules(dict[str, list[Rule]]):
+    """Rules by the kind of node that they start from."""
+
+    def on(self, *kinds: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            for kind in kinds:
+                self.setdefault(kind, []).append(rule)
+            return rule
+
+        return register
+
+    def __add__(self, other: "Rules") -> "Rules":
+        return Rules({kind: self.get(kind, []) + other.get(kind, []) for kind in self.keys() | other.keys()})
+
+
+def rewrite(graph: Graph, builder: Builder, input_types: Sequence[Type] | None = None) -> Graph:
+    """With `input_types`, every type is inferred afresh; without, the nodes keep theirs."""
+    types = input_types or [value.type for value in graph.inputs]
+    inputs = [placeholder(value.node.name, type) for value, type in zip(graph.inputs, types, strict=True)]
+    became = builder.inline(graph, inputs, keep_types=input_types is None)
+    rebuilt = Graph(inputs, [became[value] for value in graph.outputs])
+    alive = {*rebuilt.nodes, *(value.node for value in (*inputs, *rebuilt.uses))}
+    names = {name: became[value] for name, value in graph.names.items() if value in became}
+    return Graph(inputs, rebuilt.outputs, {name: value for name, value in names.items() if value.node in alive})

@@ -1,0 +1,121 @@
+"""A plan: an immutable list of steps for one specialised graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from trunkline import errors
+from trunkline.graph import Graph, Node, Value
+from trunkline.graph.facts import Facts
+from trunkline.ops.registry import find
+from trunkline.ops.sizes import SIZES
+from trunkline.passes.pipeline import Specialised
+from trunkline.plan.checks import Check
+from trunkline.plan.partition import cut, partition
+from trunkline.plan.settings import Settings
+from trunkline.plan.steps import LateStep, NumpyStep, Runner, SizesStep
+from trunkline.providers import Run, Step
+
+
+class GuessFailed(Exception):
+    """A size that the data decided is not what the plan was made for."""
+
+
+class _Entry(NamedTuple):
+    step: Step
+    reads: list[int]
+    writes: list[int]
+    check: Check | None
+    last_read: list[int]
+
+
+class Plan:
+    """Covers the nodes whose inputs have known types. The others form `rest`, planned once those inputs exist."""
+
+    def __init__(self, specialised: Specialised, settings: Settings, runner_for: Callable[..., Runner]) -> None:
+        self.specialised = specialised
+        graph, known = specialised.graph, specialised.facts
+        self.rest: Graph | None = None
+        if untyped := [node for node in graph.nodes if not all(value.type.is_known for value in node.operands)]:
+            inside = set(untyped)
+            passed_on = (value for value in graph.outputs if value.node not in inside and not value.weight)
+            self.rest = Graph(list(dict.fromkeys([*cut(graph, untyped).inputs, *passed_on])), graph.outputs)
+            graph = Graph(graph.inputs, self.rest.inputs)
+
+        bound: set[str] = set()
+        guards = set(known.guards)
+        self.accepts = Check(graph.inputs, bound, guards).passes
+        steps = list(_steps(graph, known, settings, runner_for))
+        checks = {step: Check(step.outputs, bound, guards) for step in steps if not step.makes_new_arrays}
+        self.steps = _needed(steps, graph.outputs, {step for step, check in checks.items() if check.reads})
+        self._lay_out(graph, checks)
+
+    def _lay_out(self, graph: Graph, checks: dict[Step, Check]) -> None:
+        """Gives every value a slot in the run's list: inputs first."""
+        values = [*graph.inputs, *(v for step in self.steps for v in (*step.inputs, *step.outputs)), *graph.outputs]
+        slots = {value: slot for slot, value in enumerate(dict.fromkeys(values))}
+        self._initial = [value.array if value.weight else None for value in slots][len(graph.inputs) :]
+        last_step = {value: step for step in self.steps for value in (*step.inputs, *step.outputs)}
+        self._entries = [
+            _Entry(
+                step,
+                [slots[value] for value in step.inputs],
+                [slots[value] for value in step.outputs],
+                checks.get(step),
+                [slots[v] for v in (*step.inputs, *step.outputs) if last_step[v] is step and v not in graph.outputs],
+            )
+            for step in self.steps
+        ]
+        self._results = [slots[value] for value in graph.outputs]
+        self.guesses_data = any(check.reads for check in checks.values())
+        new = {value for step in self.steps if step.makes_new_arrays for value in step.outputs}
+        self.outputs_are_new = len(set(graph.outputs)) == len(graph.outputs) and new >= set(graph.outputs)
+        only = self._entries[0] if len(self._entries) == 1 else None
+        if only and not only.check and only.reads == list(range(len(graph.inputs))) and only.writes == self._results:
+            self.run = only.step  # type: ignore[method-assign, assignment]  # a call saved is 5% of a tiny model
+
+    def run(self, inputs: Sequence[Any], sizes: dict[str, int], run: Run) -> Sequence[Any]:
+        values = [*inputs, *self._initial]
+        if self.guesses_data:
+            sizes = dict(sizes)
+        for step, reads, writes, check, last_read in self._entries:
+            if run.signal.flag:
+                run.signal.obey()
+            results = step([values[slot] for slot in reads], sizes, run)
+            if check and not check.passes(results, sizes):
+                raise GuessFailed(f"{step.nodes[0]} gave outputs of an unexpected type or shape")
+            for slot, result in zip(writes, results):
+                values[slot] = result
+            for slot in last_read:
+                values[slot] = None
+        return [values[slot] for slot in self._results]
+
+
+def _steps(graph: Graph, known: Facts, settings: Settings, runner_for: Callable[..., Runner]) -> Iterator[Step]:
+    for provider, part in partition(graph, settings.providers, settings.by_priority):
+        if provider and (step := provider.compile(part, known)):
+            yield step
+        else:
+            yield from (_plain_step(node, runner_for) for node in part.nodes)
+
+
+def _plain_step(node: Node, runner_for: Callable[..., Runner]) -> Step:
+    definition = find(node)
+    if node.kind == SIZES:
+        return SizesStep(node)
+    if definition and not definition.lowers:
+        return NumpyStep(node, definition, runner_for)
+    if all(isinstance(dim, int) for value in node.operands for dim in value.type.dims or ()):
+        raise errors.NotImplemented(
+            f"{node} is not supported with these types, or with parameters that are not constant"
+        )
+    return LateStep(node, lambda graph: runner_for(graph, exact=True))
+
+
+def _needed(steps: list[Step], outputs: Sequence[Value], binding_sizes: set[Step]) -> list[Step]:
+    """Drops steps that nobody reads, such as the shape operand of a Reshape that a provider took."""
+    wanted, kept = set(outputs), []
+    for step in reversed(steps):
+        if step in binding_sizes or not wanted.isdisjoint(step.outputs):
+            wanted.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]

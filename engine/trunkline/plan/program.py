@@ -1,0 +1,149 @@
+"""A graph that runs on any valid inputs, by keeping a few plans of falling generality."""
+
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trunkline.bounded import Bounded
+from trunkline.errors import Fail, InvalidArgument
+from trunkline.graph import Graph
+from trunkline.passes.pipeline import Pattern, Signature, fuse, specialise
+from trunkline.plan.plan import GuessFailed, Plan
+from trunkline.plan.settings import Settings
+from trunkline.plan.steps import Runner
+from trunkline.providers import Run
+
+_MOST_PLANS = 16
+_MOST_SHAPES = 1024
+_ANYTHING = Pattern(None, None)
+
+
+class _Stage(NamedTuple):
+    plan: Plan
+    rest: "Program | None"
+
+
+class Choice(NamedTuple):
+    """The plan for one set of input shapes."""
+
+    plan: Plan
+    rest: "Program | None"
+    sizes: dict[str, int]
+    exact: bool
+
+
+class Program:
+    def __init__(self, graph: Graph, settings: Settings, declared: Signature = (), *, exact: bool = False) -> None:
+        self.graph = graph
+        self._settings, self._exact = settings, exact
+        self._declared = declared or (_ANYTHING,) * len(graph.inputs)
+        self._stages: Bounded[tuple[Signature, bool], _Stage | None] = Bounded(_MOST_PLANS)
+        self.choices: Bounded[Hashable, Choice] = Bounded(_MOST_SHAPES)
+        self._planning = threading.RLock()
+
+    def prepare(self) -> Plan | None:
+        """Compiles the plan for the declared shapes, if they say enough to make one."""
+        if not all(pattern and pattern.dims is not None for pattern in self._declared):
+            return None
+        stage = self._stage(self._declared, exact=False)
+        return stage and stage.plan
+
+    def plans(self) -> Iterator[Plan]:
+        for stage in list(self._stages.values()):
+            if stage:
+                yield stage.plan
+                yield from stage.rest.plans() if stage.rest else ()
+
+    def run(self, inputs: Sequence[Any], run: Run, choice: Choice | None = None) -> list[Any]:
+        """The outputs may be views of inputs or constants, unless the chosen plan's `outputs_are_new`."""
+        program: Program | None = self
+        while program:
+            choice = choice or program.choose(inputs)
+            try:
+                inputs = choice.plan.run(inputs, choice.sizes, run)
+                program, choice = choice.rest, None
+            except GuessFailed as error:
+                if choice.exact:  # type: ignore[union-attr]
+                    raise Fail(str(error)) from None
+                choice = program._first_fit(inputs, exact=True)  # type: ignore[union-attr]
+        return list(inputs)
+
+    def choose(self, inputs: Sequence[Any]) -> Choice:
+        key = tuple([(value.dtype, value.shape) if _is_tensor(value) else None for value in inputs])
+        return self.choices.get(key) or self.choices.put(key, self._first_fit(inputs, self._exact))
+
+    def _first_fit(self, inputs: Sequence[Any], exact: bool) -> Choice:
+        if len(inputs) != len(self._declared):
+            raise InvalidArgument(f"a subgraph takes {len(self._declared)} inputs, but is given {len(inputs)}")
+        for pattern_for in () if exact else (_as_declared, _ones_fixed):
+            sizes: dict[str, int] = {}
+            stage = self._stage(tuple(map(partial(_pattern, pattern_for), self._declared, inputs)), exact=False)
+            if stage and stage.plan.accepts(inputs, sizes):
+                return Choice(*stage, sizes, exact=False)
+        stage = self._stage(tuple(map(partial(_pattern, _all_fixed), self._declared, inputs)), exact=True)
+        assert stage is not None
+        return Choice(*stage, {}, exact=True)
+
+    def _stage(self, signature: Signature, exact: bool) -> _Stage | None:
+        """None if the guesses contradict one another, which only exact shapes can turn into a verdict."""
+        key = (signature, exact)
+        try:
+            return self._stages[key]
+        except KeyError:
+            pass
+        with self._planning:
+            if key in self._stages:
+                return self._stages[key]
+            if self._stages.full:
+                self.choices.clear()  # or they would keep the evicted plans
+            try:
+                return self._stages.put(key, self._plan(signature, exact))
+            except InvalidArgument:
+                if exact:
+                    raise
+                return self._stages.put(key, None)
+
+    def _plan(self, signature: Signature, exact: bool) -> _Stage:
+        settings = self._settings
+
+        def runner_for(graph: Graph, exact: bool = False) -> Runner:
+            return Program(graph, settings, exact=exact).run
+
+        specialised = specialise(self.graph, signature, optimise=settings.optimise, exact=exact)
+        plan = Plan(fuse(specialised, optimise=settings.optimise), settings, runner_for)
+        if plan.rest is None:
+            return _Stage(plan, None)
+        constant_sizes = tuple(
+            Pattern(value.dtype, tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape))
+            if value.type.is_tensor
+            else _ANYTHING
+            for value in plan.rest.inputs
+        )
+        return _Stage(plan, Program(plan.rest, settings, constant_sizes))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(getattr(value, "dtype", None), np.dtype)
+
+
+def _pattern(dims_for: Any, declared: Pattern | None, value: Any) -> Pattern | None:
+    return Pattern(value.dtype, dims_for(declared and declared.dims, value.shape)) if _is_tensor(value) else None
+
+
+def _as_declared(declared: tuple[Any, ...] | None, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    return _ones_fixed(None, shape) if declared is None or len(declared) != len(shape) else declared
+
+
+def _ones_fixed(declared: tuple[Any, ...] | None, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """Sizes 0 and 1 are the ones that change an operator's meaning."""
+    fixed = (
+        [isinstance(dim, int) for dim in declared] if declared and len(declared) == len(shape) else [False] * len(shape)
+    )
+    return tuple(size if size < 2 or keep else None for size, keep in zip(shape, fixed))
+
+
+def _all_fixed(declared: tuple[Any, ...] | None, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    return shape

@@ -1,0 +1,89 @@
+"""Session and run options."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+from trunkline.providers import Signal
+from trunkline.session.values import OrtValue
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    intra_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    # Accepted for ONNX Runtime's sake. They tune machinery that this engine does not have, and never change a result.
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    config: dict[str, str] = field(default_factory=dict)
+    initializers: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def add_initializer(self, name: str, ort_value: OrtValue) -> None:
+        """Use this value for the model's initializer `name`. It is read when a session is made."""
+        if name in self.initializers:
+            raise RuntimeError(f"an initializer named {name!r} has already been added")
+        self.initializers[name] = ort_value.numpy()
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self.config[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self.config:
+            raise RuntimeError(f"the session options have no entry {key!r}")
+        return self.config[key]
+
+
+class RunOptions:
+    """One object may steer several runs, from any thread."""
+
+    def __init__(self) -> None:
+        self.signal = Signal()
+        self.threads = 0
+        """At most this many threads work on the run; 0 leaves it to the session."""
+        self.logid = ""
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.only_execute_path_to_fetches = True
+
+    @property
+    def terminate(self) -> bool:
+        return self.signal.terminated
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self.signal.set(terminated=bool(value))
+
+    def pause(self) -> None:
+        """Stop at the next tile and free the pool's threads, keeping all that is computed so far."""
+        self.signal.set(paused=True)
+
+    def resume(self) -> None:
+        self.signal.set(paused=False)

@@ -14,8 +14,10 @@ RUN python -m pip install pip hatchling && python -m venv --without-pip /opt/tru
 COPY pyproject.toml README.md ./
 COPY engine engine
 COPY server server
+# Optional features, separated by commas: text, s3, gcs.
+ARG EXTRAS=text
 RUN python -m hatchling build --target wheel --directory /wheels \
-    && python -m pip --python /opt/trunkline/bin/python install /wheels/*.whl
+    && python -m pip --python /opt/trunkline/bin/python install "$(echo /wheels/*.whl)[$EXTRAS]"
 
 
 # The CUDA libraries come as wheels and the driver from the host, so no CUDA base image is needed.

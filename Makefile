@@ -11,7 +11,10 @@ BIN := .venv/bin
 LOCK := constraints.txt
 INSTALLED := .venv/.installed
 EXAMPLES := build/examples
+# The optional features that the default tests cover.
+TEST_EXTRAS := text,s3
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(LOCK)
+INSTALL_PROJECT := $(INSTALL) --build-constraint $(LOCK) --editable
 IRIS_REQUEST := {"inputs": [{"name": "X", "shape": [1, 4], "datatype": "FP32", "data": [5.1, 3.5, 1.4, 0.2]}]}
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -38,7 +41,7 @@ test-slow: $(INSTALLED)-test $(INSTALLED)-bench ## Run the tests that download m
 	$(BIN)/python -m pytest -m 'slow and not gpu' $(ARGS)
 
 test-gpu: $(INSTALLED)-test ## Run the tests that need an NVIDIA GPU
-	$(INSTALL) --editable '.[cuda]'
+	$(INSTALL_PROJECT) '.[cuda]'
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: $(INSTALLED)-test ## Check style, types and import layers
@@ -70,10 +73,15 @@ $(BIN)/pip:
 $(INSTALLED): pyproject.toml $(LOCK) | $(BIN)/pip
 	@echo 'Installing Trunkline into .venv'
 	@$(INSTALL) pip
-	@$(INSTALL) --build-constraint $(LOCK) --editable .
+	@$(INSTALL_PROJECT) .
 	@touch $@
 
-# One dependency group of pyproject.toml.
+$(INSTALLED)-test: $(INSTALLED)
+	@echo 'Installing the test packages into .venv'
+	@$(INSTALL_PROJECT) '.[$(TEST_EXTRAS)]' --group test
+	@touch $@
+
+# Any other dependency group of pyproject.toml.
 $(INSTALLED)-%: $(INSTALLED)
 	@echo 'Installing the $* packages into .venv'
 	@$(INSTALL) --group $*

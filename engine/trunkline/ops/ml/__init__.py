@@ -1,0 +1,3 @@
+"""Classical machine learning: the `ai.onnx.ml` domain."""
+
+ML = "ai.onnx.ml"

@@ -1,6 +1,27 @@
 """Whether requests to a graph may be merged, cut or padded without changing any answer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from trunkline.analysis.axes import Along, Mixed, State, follow
+from trunkline.errors import InvalidArgument
+from trunkline.graph import Expr, Graph, Node, Value
+from trunkline.graph.dims import evaluator, symbols_in
+from trunkline.graph.ir import subgraphs
+from trunkline.graph.model import Port
+from trunkline.ops.registry import INTERNAL
+from trunkline.passes.pipeline import Pattern, Specialised, specialise
+from trunkline.plan.checks import Check
+
+Feed: TypeAlias = Mapping[str, np.ndarray]
+
+_BATCH = "\0batch"
+"""A size's name that no file can have used for something else."""
+_NEVER_REACHED = 2**31 - 2
+_KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", INTERNAL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,3 +49,129 @@ class Batching:
     """Whether rows are known to affect one another, and not just unproven to stay apart."""
     predictable: bool = False
     """Whether the inputs' sizes alone, and not their values, decide how long a run takes."""
+    covers: Callable[[Feed], bool] = field(default=lambda feed: True, compare=False, repr=False)
+    """Whether all this holds for a feed's names, datatypes and shapes. It does not for an empty input, an overridden
+    initializer, or sizes that change what an operator means. The number of rows makes no difference to a proof."""
+
+
+class BatchingProof:
+    """The verdict on each output of a graph. It keeps no part of the graph, and so no weights."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Port], output_names: Sequence[str]) -> None:
+        """`graph` is canonical, with one input for each of `inputs` and one output for each name."""
+        self._input_names = [port.name for port in inputs]
+        self._output_names = tuple(output_names)
+        self._check: Check | None = None
+        self._predictable = False
+        self._obstacles: dict[str, Mixed | None] = {}
+        self._paddings: dict[str, Padding | None] = {}
+        self._common = _obstacle_in_declaration(inputs)
+        if not all(port.dtype is not None and port.dims for port in inputs):
+            return
+        try:
+            specialised = specialise(graph, _signature(inputs, shared_batch=self._common is None))
+        except InvalidArgument as error:
+            self._common = self._common or Mixed(f"the inputs cannot share a batch size: {error}")
+            return
+        self._check = Check(specialised.graph.inputs, set(), set(specialised.facts.guards))
+        self._predictable = _is_predictable(specialised.graph)
+        self._common = self._common or _obstacle_in_sizes(specialised)
+        if self._common is None:
+            self._obstacles = dict(zip(output_names, _obstacles_by_output(specialised.graph, output_names)))
+
+    def batching(self, output_names: Sequence[str] | None = None) -> Batching:
+        names = output_names or self._output_names
+        found = (self._common or self._obstacles.get(name, Mixed(f"{name!r} is not an output")) for name in names)
+        if obstacles := [obstacle for obstacle in found if obstacle]:
+            obstacle = max(obstacles, key=lambda obstacle: obstacle.certain)
+            covers = self._covers if self._check else lambda feed: True
+            return Batching(False, obstacle.reason, None, obstacle.certain, self._predictable, covers)
+        return Batching(True, predictable=self._predictable, covers=self._covers_every_row_count)
+
+    def _covers(self, feed: Feed) -> bool:
+        if self._check is None or feed.keys() != set(self._input_names):
+            return False
+        return self._check.passes([feed[name] for name in self._input_names], {})
+
+    def _covers_every_row_count(self, feed: Feed) -> bool:
+        """The guards are known to hold for more rows if they hold for one."""
+        return self._covers(feed) and self._covers({name: array[:1] for name, array in feed.items()})
+
+
+def _obstacle_in_declaration(inputs: Sequence[Port]) -> Mixed | None:
+    if not inputs:
+        return Mixed("the model has no inputs", True)
+    for port in inputs:
+        if port.dtype is None:
+            return Mixed(f"input {port.name!r} is not a tensor", True)
+        if not port.dims:
+            return Mixed(f"input {port.name!r} is declared without dimensions")
+        if isinstance(port.dims[0], int):
+            return Mixed(f"input {port.name!r} has a fixed first dimension of {port.dims[0]}", True)
+    return None
+
+
+def _signature(inputs: Sequence[Port], shared_batch: bool) -> tuple[Pattern, ...]:
+    return tuple(
+        Pattern(port.dtype, (_BATCH, *port.dims[1:]) if shared_batch and port.dims else port.dims) for port in inputs
+    )
+
+
+def _obstacle_in_sizes(specialised: Specialised) -> Mixed | None:
+    """The typed graph describes a run only while its guards hold, so they must hold for every number of rows."""
+    shapes = [value.shape for value in specialised.graph.inputs]
+    rows = shapes[0][0]
+    if isinstance(rows, int):
+        return Mixed(f"the graph works only on a batch of {rows}", True)
+    if any(rows in shape[1:] for shape in shapes):
+        return Mixed("the graph needs another axis of its inputs to be as long as the batch", True)
+    if not all(_holds_for_any(guard, str(rows)) for guard in specialised.facts.guards):
+        return Mixed("the graph does different things for different batch sizes", True)
+    return None
+
+
+def _holds_for_any(guard: Expr, rows: str) -> bool:
+    """Whether the guard stays true as the rows grow from one. Guards on other sizes are left to `Batching.covers`."""
+    terms = {monomial: factor for monomial, factor in guard.terms.items() if _mentions(monomial, rows)}
+    if not terms or guard.terms.get((), 0) >= _NEVER_REACHED:  # "to the end", in a Slice
+        return True
+    if any(factor < 0 or _mentions([a for a in monomial if a != rows], rows) for monomial, factor in terms.items()):
+        return False
+    return symbols_in([guard]) != {rows} or evaluator([guard])({rows: 1})[0] >= 0
+
+
+def _mentions(atoms: Sequence[str], name: str) -> bool:
+    return name in symbols_in(Expr({(atom,): 1}) for atom in atoms)
+
+
+def _obstacles_by_output(graph: Graph, names: Sequence[str]) -> list[Mixed | None]:
+    rows = graph.inputs[0].shape[0]
+    assert isinstance(rows, Expr)
+    states = follow(graph, dict.fromkeys(graph.inputs, Along(0)), rows)
+    return [_obstacle(name, value, states) for name, value in zip(names, graph.outputs)]
+
+
+def _obstacle(name: str, output: Value, states: Mapping[Value, State]) -> Mixed | None:
+    if zip_map := output.made_by("ai.onnx.ml.ZipMap"):
+        # It makes a list with a map for each row of a matrix, but a single map of a vector.
+        output = zip_map.input(0)
+        if output.type.dims is not None and output.rank != 2:
+            return Mixed(f"output {name!r} has no batch axis", True)
+    state = states.get(output)
+    if isinstance(state, Mixed) and not state.is_length:
+        return state
+    if state != Along(0):
+        problem = "does not have the batch as its first axis" if isinstance(state, Along) else "has no batch axis"
+        return Mixed(f"output {name!r} {problem}", True)
+    return None
+
+
+def _is_predictable(graph: Graph) -> bool:
+    known = symbols_in(dim for value in graph.inputs for dim in value.shape)
+
+    def is_bounded(node: Node) -> bool:
+        if node.domain not in _KNOWN_DOMAINS or subgraphs(node) or node.op == "RegexFullMatch":
+            return False
+        return node.op == "ZipMap" or all(t.is_tensor and symbols_in(t.dims or ()) <= known for t in node.types)
+
+    return all(map(is_bounded, graph.nodes))

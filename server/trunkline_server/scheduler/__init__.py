@@ -1,7 +1,7 @@
 """One scheduler for all models: admission, queues, batching and preemption.
 
 `cost`, `work`, `flow`, `admission` and `planner` are the policy: they are given the time and touch no thread, array
-or session. `lane` and `execution` know a model's arrays, and `core` joins both halves to the event loop.
+or session. `lane`, `route` and `execution` know a model's arrays, and `core` joins both halves to the event loop.
 """
 
 from trunkline_server.scheduler.core import Scheduler

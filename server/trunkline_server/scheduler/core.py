@@ -15,7 +15,7 @@ import trunkline as rt
 from trunkline_server.errors import DeadlineExceeded, Overloaded, ServerError, as_server_error
 from trunkline_server.scheduler.admission import Admission, Refusal
 from trunkline_server.scheduler.execution import Execution, join_parts
-from trunkline_server.scheduler.lane import Call, Lane, Session, rows_and_merge_key, size_in_bytes
+from trunkline_server.scheduler.lane import Call, Lane, Session
 from trunkline_server.scheduler.planner import QUANTUM, Planner
 from trunkline_server.scheduler.runners import Runners
 from trunkline_server.scheduler.settings import QueuePolicy, SchedulerLimits
@@ -139,14 +139,14 @@ class Scheduler:
         answer: _Answer,
     ) -> Call:
         route = lane.route(outputs)
-        rows, merge_key = rows_and_merge_key(route, inputs)
+        layout = route.layout_of(inputs)
         return Call(
             self._planner.flow(lane.profile, priority),
             now,
-            size_in_bytes(inputs),
-            rows,
-            merge_key,
-            may_inline=route.predictable and route.warm,
+            layout.size(inputs),
+            layout.rows,
+            layout.merge_key(inputs),
+            may_inline=layout.predictable and route.warm,
             lane=lane,
             route=route,
             level=lane.level(priority)[1],

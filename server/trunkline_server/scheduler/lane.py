@@ -1,14 +1,16 @@
-"""A loaded model as the scheduler sees it, and which of its requests may share a batch."""
+"""A loaded model as the scheduler sees it, and a call to one."""
 
 import asyncio
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Padding
+from trunkline_server.scheduler.route import Route
 from trunkline_server.scheduler.settings import LevelPolicy, QueuePolicy
 from trunkline_server.scheduler.work import Job, Profile
 from trunkline_server.telemetry import LevelStats, ModelStats
@@ -17,7 +19,6 @@ from trunkline_server.telemetry.stats import Phases
 logger = logging.getLogger("trunkline")
 
 MAX_ROUTES = 256
-_PADDED = "padded"
 
 
 class Session(Protocol):
@@ -28,18 +29,6 @@ class Session(Protocol):
     def batching(self, output_names: Sequence[str] | None = None) -> Batching: ...
 
     def weight_usage(self) -> Mapping[Any, int]: ...
-
-
-@dataclass(slots=True, eq=False)
-class Route:
-    """How requests for one list of outputs run. Whether rows stay apart depends on which outputs are wanted."""
-
-    outputs: tuple[str, ...]
-    merges: bool
-    padding: Padding | None
-    predictable: bool
-    warm: bool = False
-    """The first run plans and compiles, so it says nothing of the cost and must not be on the event loop."""
 
 
 class Lane:
@@ -54,7 +43,7 @@ class Lane:
         self.outstanding = 0
         """Unanswered requests and unfinished batches."""
         self.drained = asyncio.Event()
-        self._routes: dict[tuple[str, ...], Route] = {}
+        self._routes: Bounded[tuple[str, ...], Route] = Bounded(MAX_ROUTES)
         self._levels: dict[int, tuple[LevelPolicy, LevelStats]] = {}
 
         proof = session.batching()
@@ -75,12 +64,10 @@ class Lane:
         return self._levels[priority]
 
     def route(self, outputs: tuple[str, ...]) -> Route:
-        if outputs not in self._routes:
-            proof = self.session.batching(outputs)
-            if len(self._routes) >= MAX_ROUTES:
-                del self._routes[next(iter(self._routes))]
-            self._routes[outputs] = Route(outputs, self._merges(proof), self._padding(proof), proof.predictable)
-        return self._routes[outputs]
+        if route := self._routes.get(outputs):
+            return route
+        proof = self.session.batching(outputs)
+        return self._routes.put(outputs, Route(outputs, proof, self._merges(proof), self._padding(proof)))
 
     def _merges(self, proof: Batching) -> bool:
         if self.policy.batching == "off":
@@ -106,40 +93,3 @@ class Call(Job):
     """Outputs of the finished pieces of a call that was cut, by first row."""
     rows_done: int = 0
     spent: Phases = field(default_factory=Phases)
-
-
-def size_in_bytes(inputs: Mapping[str, np.ndarray]) -> int:
-    size = 0
-    for array in inputs.values():
-        size += array.nbytes
-        if array.dtype.hasobject:
-            size += sum(map(len, array.flat))
-    return size
-
-
-def rows_and_merge_key(route: Route, inputs: Mapping[str, np.ndarray]) -> tuple[int, Hashable]:
-    """Return a request's row count, and what it must have in common with its batch-mates (None: it runs alone)."""
-    counts = {array.shape[:1] for array in inputs.values()}
-    if len(counts) != 1 or counts <= {(), (0,)}:
-        return 1, None
-    ((rows,),) = counts
-    if not route.merges:
-        return rows, None
-    padded = route.padding.inputs if route.padding and _may_pad(route.padding, inputs) else ()
-    layout = [
-        (name, array.dtype, (_PADDED, array.shape[2:]) if name in padded else array.shape[1:])
-        for name, array in inputs.items()
-    ]
-    return rows, (route, frozenset(layout))
-
-
-def _may_pad(padding: Padding, inputs: Mapping[str, np.ndarray]) -> bool:
-    """Padding changes nothing only under a mask of zeros and ones that leaves every row a token to attend to."""
-    mask = inputs.get(padding.mask)
-    if mask is None or mask.ndim != 2 or not mask.size:
-        return False
-    if any(name not in inputs or inputs[name].shape[:2] != mask.shape for name in padding.inputs):
-        return False
-    ones = mask == 1
-    count = np.count_nonzero(ones)
-    return count == mask.size or (count == np.count_nonzero(mask) and bool(ones.any(axis=1).all()))

@@ -53,12 +53,18 @@ def _option(name: str, field: FieldInfo) -> Any:
 
 
 def read_settings(flags: dict[str, Any], file: Path | None = None) -> ServerSettings:
-    variables = {name: os.environ.get(f"TRUNKLINE_{name.upper()}") or None for name in FIELDS}
+    variables = {name: _variable(name) for name in FIELDS}
     given = (pair for layer in (variables, flags) for pair in layer.items() if pair[1] not in (None, []))
     try:
         return ServerSettings.model_validate(_from_file(file) | {name: _parse(name, value) for name, value in given})
     except ValidationError as error:
         raise SettingsError(explain(error)) from None
+
+
+def _variable(name: str) -> str | None:
+    value = os.environ.get(f"TRUNKLINE_{name.upper()}", "")
+    # Kubernetes sets TRUNKLINE_GRPC_PORT=tcp://... in every pod beside a Service that is called trunkline-grpc.
+    return None if not value or (name.endswith("_port") and value.startswith("tcp://")) else value
 
 
 def _parse(name: str, value: Any) -> Any:

@@ -77,6 +77,8 @@ class Fleet:
         """Load all that is due. Ensembles go last, so that each is composed once however many members changed."""
         while due := [entry for entry in self.entries.values() if entry.due]:
             await self._load(min(due, key=lambda entry: bool(entry.member_names)), ())
+            if len(due) == 1:
+                self._thread.submit(memory.return_freed_memory)  # what parsing and compiling left behind
 
     def unload(self, entry: Entry, why: str) -> None:
         entry.wanted = entry.due = entry.awaited = False

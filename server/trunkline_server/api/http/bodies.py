@@ -1,0 +1,43 @@
+"""Request and response bodies for FastAPI routes."""
+
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
+
+from trunkline_server.api.http import json_values
+from trunkline_server.api.http.messages import Reply
+from trunkline_server.errors import InvalidRequest
+from trunkline_server.settings import explain
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def read_body(request: Request, kind: type[Body]) -> Body:
+    """Unlike FastAPI's own reading, this needs no Content-Type, which tritonclient and a plain `curl -d` get wrong."""
+    try:
+        return kind.model_validate(json_values.parse((await request.body()).strip() or b"{}"))
+    except ValidationError as error:
+        raise InvalidRequest(explain(error)[:500]) from None
+
+
+def body_schema(kind: type[BaseModel]) -> dict[str, Any]:
+    """Options for a route that describe the body which its endpoint reads for itself."""
+    schema = kind.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            return inline(definitions[node["$ref"].rpartition("/")[2]])
+        return {key: inline(value) for key, value in node.items()}
+
+    return {"openapi_extra": {"requestBody": {"content": {"application/json": {"schema": inline(schema)}}}}}
+
+
+def as_response(reply: Reply) -> Response:
+    headers = {name.decode(): value.decode() for name, value in reply.headers}
+    return Response(b"".join(reply.parts), reply.status, headers)

@@ -1,0 +1,1 @@
+"""Operators on strings. None of them reads the system's locale."""

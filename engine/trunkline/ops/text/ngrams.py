@@ -1,0 +1,117 @@
+"""TfIdfVectorizer. After a tokenizer it counts straight from the texts, so that no row is padded to fit another."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from trunkline.graph import Node, Type, Value
+from trunkline.ops.builder import Builder
+from trunkline.ops.registry import INTERNAL, AxisMap, lowering, op
+from trunkline.ops.text.tokens import MARKS, TOKENS, Splitter
+
+
+class Vocabulary:
+    """An attribute of internal operators. Its `repr` names its content, so equal vocabularies merge."""
+
+    def __init__(
+        self, pool: Sequence[Any], starts: Sequence[int], columns: Sequence[int], lengths: range, most_skipped: int
+    ) -> None:
+        if lengths.start < 1 or not lengths or most_skipped < 0 or min(columns, default=-1) < 0:
+            raise ValueError("its n-gram lengths, skip count or indexes are out of range")
+        self.width, self._most_skipped = max(columns) + 1, most_skipped
+        self._name = hashlib.sha256(repr((pool, starts, columns, lengths, most_skipped)).encode()).hexdigest()
+        self._columns: dict[int, dict[Any, int]] = {}
+        seen = 0
+        for length, (start, stop) in enumerate(zip(starts, [*starts[1:], len(pool)]), 1):
+            if not 0 <= start <= stop <= len(pool) or (stop - start) % length:
+                raise ValueError(f"ngram_counts does not mark out whole {length}-grams")
+            count = (stop - start) // length
+            if seen + count > len(columns):
+                raise ValueError("it has more n-grams than ngram_indexes")
+            if count and length in lengths:
+                grams = pool[start:stop] if length == 1 else zip(*[iter(pool[start:stop])] * length)
+                self._columns[length] = dict(zip(grams, columns[seen : seen + count]))
+            seen += count
+
+    def __repr__(self) -> str:
+        return f"Vocabulary({self._name})"
+
+    def columns_in(self, tokens: list[Any]) -> list[int]:
+        """The column of each known n-gram, once for each time that it occurs."""
+        found: list[int | None] = []
+        for length, columns in self._columns.items():
+            if length == 1:
+                found += map(columns.get, tokens)
+                continue
+            for stride in range(1, min(self._most_skipped + 1, len(tokens) // (length - 1)) + 1):
+                found += map(columns.get, zip(*[tokens[place * stride :] for place in range(length)]))
+        return [column for column in found if column is not None]
+
+
+@lowering("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    b: Builder,
+    x: Value,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: tuple[int, ...],
+    ngram_indexes: tuple[int, ...],
+    pool_int64s: tuple[int, ...] = (),
+    pool_strings: tuple[str, ...] = (),
+    weights: tuple[float, ...] = (),
+) -> Value:
+    if mode not in ("TF", "IDF", "TFIDF"):
+        raise ValueError(f"mode {mode!r} is not known")
+    pool, lengths = pool_strings or pool_int64s, range(min_gram_length, max_gram_length + 1)
+    vocabulary = Vocabulary(pool, ngram_counts, ngram_indexes, lengths, max_skip_count)
+    tokenizer = _tokenizer_of(x, pool)
+    source, splitter = (tokenizer.input(0), tokenizer.attrs["splitter"]) if tokenizer else (x, None)
+    counts = b.op("CountNgrams", source, domain=INTERNAL, vocabulary=vocabulary, splitter=splitter)
+    if mode == "IDF":
+        counts = b.op("Min", counts, 1.0)
+    if mode == "TF" or not weights:
+        return counts
+    if len(weights) < vocabulary.width:
+        raise ValueError(f"it has {len(weights)} weights for {vocabulary.width} columns")
+    return b.op("Mul", counts, np.array(weights[: vocabulary.width], np.float32))
+
+
+def _tokenizer_of(x: Value, pool: Collection[Any]) -> Node | None:
+    """The node that splits one text for each row of `x`, if nothing that it adds to the tokens is ever counted."""
+    if (flatten := x.made_by("Flatten")) and flatten.attrs["axis"] in (1, -1):
+        x = flatten.input(0)
+    node = x.made_by(TOKENS)
+    if node is None or node.input(0).rank != 1:
+        return None
+    added = [node.attrs["pad_value"], *(MARKS if node.attrs["mark"] else ())]
+    return None if any(token in pool for token in added) else node
+
+
+def _counts_type(node: Node) -> Type:
+    shape = node.input(0).shape
+    return Type(
+        np.dtype(np.float32), (*(shape if node.attrs["splitter"] else shape[:-1]), node.attrs["vocabulary"].width)
+    )
+
+
+def _counts_axes(node: Node) -> list[AxisMap | None]:
+    return [(0,) if node.attrs["splitter"] else (*range(node.input(0).rank - 1), None)]
+
+
+@op("CountNgrams", domain=INTERNAL, shape=_counts_type, axes=_counts_axes)
+def count_ngrams(x: np.ndarray, *, vocabulary: Vocabulary, splitter: Splitter | None) -> np.ndarray:
+    """`x` has rows of tokens or, with a `splitter`, one text for each row."""
+    if x.ndim > 2:
+        raise ValueError(f"the input must have shape [C] or [N, C], not {list(x.shape)}")
+    rows: Iterable[list[Any]] = map(splitter.split, x.tolist()) if splitter else np.atleast_2d(x).tolist()
+    found = list(map(vocabulary.columns_in, rows))
+    counts = np.zeros((len(found), vocabulary.width), np.float32)
+    starts = np.arange(0, counts.size, vocabulary.width).repeat(list(map(len, found)))
+    np.add.at(counts.ravel(), starts + np.fromiter(chain.from_iterable(found), np.int64, len(starts)), np.float32(1))
+    return counts if splitter or x.ndim == 2 else counts[0]

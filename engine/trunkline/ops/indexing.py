@@ -1,0 +1,141 @@
+"""Operators that read or write the positions that a tensor of indices names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trunkline.graph import Dim, Node, Type, Value, facts
+from trunkline.graph.facts import ShapeError
+from trunkline.ops import limits, rules
+from trunkline.ops.registry import AxisMap, op
+from trunkline.ops.rules import check_indices, normal_axis
+
+Array = np.ndarray
+_REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _data_and_indices(node: Node) -> tuple[Value, Value]:
+    if (dtype := node.input(1).dtype).kind not in "iu":
+        raise ShapeError(f"indices must be integers, not {dtype}")
+    return node.input(0), node.input(1)
+
+
+def _gather_type(node: Node) -> Type:
+    data, indices = _data_and_indices(node)
+    return Type(data.dtype, rules.with_size(data.shape, normal_axis(node.attrs["axis"], data.rank), *indices.shape))
+
+
+def _gather_axes(node: Node) -> list[AxisMap]:
+    data, indices = _data_and_indices(node)
+    axis = normal_axis(node.attrs["axis"], data.rank)
+    after = axis + indices.rank
+    return [(*range(axis), None, *range(after, node.output.rank)), tuple(range(axis, after))]
+
+
+@op("Gather", shape=_gather_type, content=rules.moved_content, axes=_gather_axes)
+def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
+    axis = normal_axis(axis, data.ndim)
+    check_indices(indices, data.shape[axis], axis)
+    shape = limits.check_tensor(rules.with_size(data.shape, axis, *indices.shape), data.dtype)
+    return np.take(data, indices.reshape(-1), axis).reshape(shape)
+
+
+def _check_fits(data: Sequence[Dim], indices: Sequence[Dim], axis: int) -> None:
+    problem = f"indices of shape {list(indices)} do not fit data of shape {list(data)}"
+    if len(data) != len(indices):
+        raise ShapeError(problem)
+    for position, (size, used) in enumerate(zip(data, indices)):
+        if position == axis or rules.at_least(size, used):
+            continue
+        if isinstance(size - used, int) or facts.proven_at_least(used, size + 1):
+            raise ShapeError(problem)
+
+
+def _along_axis(data: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    """The NumPy index that GatherElements reads and ScatterElements writes."""
+    axis = normal_axis(axis, data.ndim)
+    _check_fits(data.shape, indices.shape, axis)
+    check_indices(indices, data.shape[axis], axis)
+    grid = np.ix_(*(np.arange(size if indices.size else min(size, 1), like=data) for size in indices.shape))
+    return (*grid[:axis], indices, *grid[axis + 1 :])
+
+
+def _gather_elements_type(node: Node) -> Type:
+    data, indices = _data_and_indices(node)
+    _check_fits(data.shape, indices.shape, normal_axis(node.attrs["axis"], data.rank))
+    return Type(data.dtype, indices.shape)
+
+
+def _gather_elements_axes(node: Node) -> list[AxisMap]:
+    data, indices = _data_and_indices(node)
+    cut = (axis for axis, size in enumerate(data.shape) if size != indices.shape[axis])
+    return [rules.all_but(data.rank, normal_axis(node.attrs["axis"], data.rank), *cut), rules.all_but(data.rank)]
+
+
+@op("GatherElements", shape=_gather_elements_type, content=rules.moved_content, axes=_gather_elements_axes)
+def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
+    return data[_along_axis(data, indices, axis)]
+
+
+def _addressed(data: Sequence[Dim], indices: Sequence[Dim], batch_dims: int) -> tuple[Any, ...]:
+    """The shape of what the index tuples, in the last axis of `indices`, pick from `data`."""
+    if not 0 <= batch_dims < len(indices) or batch_dims + int(indices[-1]) > len(data):
+        raise ShapeError(f"indices of shape {list(indices)} do not address data of shape {list(data)}")
+    batch = (facts.require_equal(a, b, "the batch axes differ") for a, b in zip(data[:batch_dims], indices))
+    return (*batch, *indices[batch_dims:-1], *data[batch_dims + int(indices[-1]) :])
+
+
+def _by_tuples(data: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:
+    columns = tuple(np.moveaxis(indices, -1, 0))
+    for axis, column in enumerate(columns, batch_dims):
+        check_indices(column, data.shape[axis], axis)
+    grid = (np.arange(size, like=data) for size in indices.shape[:batch_dims])
+    return (*(rows.reshape(-1, *[1] * (indices.ndim - 2 - axis)) for axis, rows in enumerate(grid)), *columns)
+
+
+def _gather_nd_type(node: Node) -> Type:
+    data, indices = _data_and_indices(node)
+    return Type(data.dtype, _addressed(data.shape, indices.shape, node.attrs["batch_dims"]))
+
+
+def _gather_nd_axes(node: Node) -> list[AxisMap]:
+    _, indices = _data_and_indices(node)
+    outer = indices.rank - 1
+    picked = (None,) * int(indices.shape[-1])
+    return [(*range(node.attrs["batch_dims"]), *picked, *range(outer, node.output.rank)), (*range(outer), None)]
+
+
+@op("GatherND", shape=_gather_nd_type, axes=_gather_nd_axes)
+def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    shape = limits.check_tensor(_addressed(data.shape, indices.shape, batch_dims), data.dtype)
+    if not indices.shape[-1]:
+        return np.broadcast_to(np.expand_dims(data, tuple(range(batch_dims, indices.ndim - 1))), shape)
+    return data[(*_by_tuples(data, indices, batch_dims), ...)]
+
+
+def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    rules.common_dtype((data, updates))
+    result = data.copy()
+    if reduction == "none":
+        result[(*index, ...)] = updates
+    elif reduction in _REDUCTIONS:
+        _REDUCTIONS[reduction].at(result, index, updates)
+    else:
+        raise ValueError(f"reduction {reduction!r} is not supported")
+    return result
+
+
+@op("Scatter", shape=rules.like_input)
+@op("ScatterElements", shape=rules.like_input)
+def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+    if updates.shape != indices.shape:
+        raise ValueError(f"updates have shape {list(updates.shape)}, but indices have {list(indices.shape)}")
+    return _scattered(data, _along_axis(data, indices, axis), updates, reduction)
+
+
+@op("ScatterND", shape=rules.like_input)
+def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    if updates.shape != (expected := _addressed(data.shape, indices.shape, 0)):
+        raise ValueError(f"updates have shape {list(updates.shape)}, but the indices address {list(expected)}")
+    return _scattered(data, _by_tuples(data, indices), updates, reduction)

@@ -73,11 +73,13 @@ class BatchingProof:
         except InvalidArgument as error:
             self._common = self._common or Mixed(f"the inputs cannot share a batch size: {error}")
             return
-        self._check = Check(specialised.graph.inputs, set(), set(specialised.facts.guards))
         self._predictable = _is_predictable(specialised.graph)
-        self._common = self._common or _obstacle_in_sizes(specialised)
+        self._common = self._common or _obstacle_in_shapes(specialised.graph)
         if self._common is None:
-            self._obstacles = dict(zip(output_names, _obstacles_by_output(specialised.graph, output_names)))
+            with specialised.facts.in_force():  # axis rules consult the facts, and may add guards
+                self._obstacles = dict(zip(output_names, _obstacles_by_output(specialised.graph, output_names)))
+            self._common = _obstacle_in_guards(specialised)
+        self._check = Check(specialised.graph.inputs, set(), set(specialised.facts.guards))
 
     def batching(self, output_names: Sequence[str] | None = None) -> Batching:
         names = output_names or self._output_names
@@ -117,14 +119,19 @@ def _signature(inputs: Sequence[Port], shared_batch: bool) -> tuple[Pattern, ...
     )
 
 
-def _obstacle_in_sizes(specialised: Specialised) -> Mixed | None:
-    """The typed graph describes a run only while its guards hold, so they must hold for every number of rows."""
-    shapes = [value.shape for value in specialised.graph.inputs]
+def _obstacle_in_shapes(graph: Graph) -> Mixed | None:
+    shapes = [value.shape for value in graph.inputs]
     rows = shapes[0][0]
     if isinstance(rows, int):
         return Mixed(f"the graph works only on a batch of {rows}", True)
     if any(rows in shape[1:] for shape in shapes):
         return Mixed("the graph needs another axis of its inputs to be as long as the batch", True)
+    return None
+
+
+def _obstacle_in_guards(specialised: Specialised) -> Mixed | None:
+    """The typed graph describes a run only while its guards hold, so they must hold for every number of rows."""
+    rows = specialised.graph.inputs[0].shape[0]
     if not all(_holds_for_any(guard, str(rows)) for guard in specialised.facts.guards):
         return Mixed("the graph does different things for different batch sizes", True)
     return None

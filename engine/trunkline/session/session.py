@@ -22,7 +22,7 @@ from trunkline.providers import Run
 from trunkline.providers.cpu import default_thread_count
 from trunkline.session import feeds
 from trunkline.session import providers as provider_registry
-from trunkline.session.batching import Batching
+from trunkline.session.batching import Batching, BatchingProof
 from trunkline.session.options import ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from trunkline.session.providers import ProviderRequest
 from trunkline.session.support import require_operators
@@ -124,7 +124,11 @@ class InferenceSession:
 
     def batching(self, output_names: Sequence[str] | None = None) -> Batching:
         """Whether requests for these outputs may be merged along their first axis, and if not, why."""
-        return Batching(False, "not analysed")
+        return self._batching_proof.batching(output_names)
+
+    @cached_property
+    def _batching_proof(self) -> BatchingProof:
+        return BatchingProof(self._default.program.graph, self._default.ports, self._output_names)
 
     def weight_usage(self) -> dict[str, int]:
         """The bytes of each buffer that this session keeps in memory. Equal keys in two sessions are one buffer."""

@@ -84,7 +84,7 @@ class Admission:
             return False
         unfinished = flow.unfinished()
         ahead = unfinished + (backlog - unfinished) * flow.timed_size / flow.waiting_size
-        ahead += flow.profile.cost.estimate(job.size)
+        ahead += flow.profile.cost.sure_cost(job.size)
         return job.arrived + DEADLINE_MARGIN * self._wait(flow, ahead) > job.deadline
 
     def _victims(self, job: Job, excess: int) -> list[Job]:

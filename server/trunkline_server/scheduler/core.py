@@ -96,7 +96,9 @@ class Scheduler:
             if execution.terminated_at is not None:
                 if now - execution.terminated_at > limit:
                     return False
-            elif self._planner.running_time(batch, now) > max(limit, HANG_FACTOR * batch.expected_cost):
+                continue
+            expected = execution.lane.profile.cost.estimate(batch.size)
+            if self._planner.running_time(batch, now) > max(limit, HANG_FACTOR * expected):
                 return False
         return True
 

@@ -32,12 +32,21 @@ class CostModel:
         """The size up to which a batch is filled."""
         self.quick_bytes = -1
         """The size up to which a run is known to end within `INLINE_SECONDS`."""
-        self.mean_size = 0.0
-        self._weight = self._mean_cost = self._variance = self._covariance = 0.0
+        self._weight = self._mean_size = self._mean_cost = self._variance = self._covariance = 0.0
         self._slow_streak = 0
 
     def estimate(self, size: float, runs: float = 1.0) -> float:
         return runs * self.fixed + self.rate * size
+
+    def sure_cost(self, size: int, jobs: int = 1) -> float:
+        """Return the cost of some jobs as far as runs have shown it: grounds enough to turn a request away.
+
+        Until runs are large enough to fill the budget, the rate may be no more than overhead divided by a tiny size.
+        """
+        if self.estimate(self.largest) < BATCH_COST / 2:
+            size = min(size, jobs * GROWTH * self.largest)
+        # Jobs are expected to merge only as well as recent ones did.
+        return self.estimate(size, min(jobs, size / (self._mean_size or 1)))
 
     def threads_for(self, size: int, limit: int) -> int:
         """Return the thread count that ends a run soonest: `cost / n + SPREAD_COST * n` is least at the root."""
@@ -60,21 +69,21 @@ class CostModel:
     def _fit(self, size: int, cost: float) -> None:
         self._weight = self._weight * _DECAY + 1
         step = 1 / self._weight
-        size_error, cost_error = max(size, 1) - self.mean_size, cost - self._mean_cost
-        self.mean_size += step * size_error
+        size_error, cost_error = max(size, 1) - self._mean_size, cost - self._mean_cost
+        self._mean_size += step * size_error
         self._mean_cost += step * cost_error
         self._variance = (1 - step) * (self._variance + step * size_error * size_error)
         self._covariance = (1 - step) * (self._covariance + step * size_error * cost_error)
 
-        proportional = self._mean_cost / self.mean_size
-        if self._covariance > 0 and self._variance > (0.1 * self.mean_size) ** 2:
+        proportional = self._mean_cost / self._mean_size
+        if self._covariance > 0 and self._variance > (0.1 * self._mean_size) ** 2:
             self.rate = min(self._covariance / self._variance, proportional)
         elif self.rate:
             # Runs of one size say nothing about the slope: keep the line's shape and move it through them.
-            self.rate *= self._mean_cost / self.estimate(self.mean_size)
+            self.rate *= self._mean_cost / self.estimate(self._mean_size)
         else:
             self.rate = proportional
-        self.fixed = max(0.0, self._mean_cost - self.rate * self.mean_size)
+        self.fixed = max(0.0, self._mean_cost - self.rate * self._mean_size)
 
     def _observe_quickness(self, size: int, seconds: float, threads: int) -> None:
         """Noise only ever slows a run, so one quick run is proof and only several slow ones undo it."""

@@ -68,10 +68,7 @@ class Flow:
 
     def backlog(self) -> float:
         """Return the expected cost of all that is queued or unfinished."""
-        cost = self.profile.cost
-        # Jobs are expected to merge only as well as recent ones did.
-        runs = min(len(self.jobs), self.waiting_size / (cost.mean_size or 1))
-        queued = cost.estimate(self.waiting_size, runs)
+        queued = self.profile.cost.sure_cost(self.waiting_size, len(self.jobs))
         return queued + self.unfinished() if self.batches else queued
 
     def unfinished(self) -> float:
@@ -91,7 +88,7 @@ class Flow:
         """
         while len(self.jobs) > 1:
             job = self.head()
-            if now + self.profile.cost.estimate(job.waiting_size) / threads <= job.deadline or not job.may_expire:
+            if now + self.profile.cost.sure_cost(job.waiting_size) / threads <= job.deadline or not job.may_expire:
                 return
             self.discard(job)
 

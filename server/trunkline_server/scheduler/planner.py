@@ -166,7 +166,7 @@ class Planner:
         flow.skip_hopeless(self._now, self.threads)
         batch = flow.cut_batch(self._now, threads, size_limit)
         batch.threads = threads
-        batch.expected_cost = flow.profile.cost.estimate(batch.size)
+        batch.expected_cost = flow.profile.cost.sure_cost(batch.size)
         batch.resumed = self._now
         flow.batches.append(batch)
         self.batches[batch] = None

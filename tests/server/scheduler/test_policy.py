@@ -191,6 +191,15 @@ def test_overload_refuses_the_least_urgent_at_once_with_a_hint():
     assert all(request.latency == 0 and request.retry_after > 0 for request in refused)
 
 
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_size_that_was_never_measured_is_no_ground_for_refusals(batched):
+    model = Model(1e-8, fixed_cost=2e-4, batched=batched)
+    requests = [Request(model, at) for at in range(5)]
+    requests += [Request(model, 5, rows=300_000), Request(model, 5, timeout=1), Request(model, 5.0001, timeout=1)]
+    Simulation().run(requests)
+    assert answered(requests) == requests
+
+
 def test_one_flooded_model_does_not_shut_out_its_peers():
     flood, calm = stream(Model(0.01).warmed(), 1000, 2), stream(Model(0.01).warmed(), 10, 2, seed=1)
     Simulation(max_queued_seconds=0.5, max_queued_bytes=200_000).run(flood + calm)

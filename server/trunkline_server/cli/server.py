@@ -52,6 +52,8 @@ class Server:
         ports = {"http": listeners.http_port, "grpc": listeners.grpc_port, "metrics": listeners.metrics_port}
         announce(self.settings, ports)
         await self.load_models()
+        if self.repository.ready:
+            logger.info("ready", extra={"models": len({model.name for model in self.repository.models()})})
 
     async def listen(self) -> api.Listeners:
         try:
@@ -66,14 +68,12 @@ class Server:
             await repository.start()
         except RepositoryError as error:
             raise StartupError(str(error)) from None
-        failed, loaded = ", ".join(repository.failures()), len({model.name for model in repository.models()})
+        failed = ", ".join(repository.failures())
         if failed and self.settings.exit_on_error:
             raise StartupError(f"failed to load: {failed}")
         if not repository.index():
             logger.warning("found no model: a folder holds NAME.onnx, NAME/model.onnx or NAME/VERSION/model.onnx")
-        if repository.ready:
-            logger.info("ready", extra={"models": loaded})
-        elif failed:
+        if failed and not repository.ready:
             logger.warning("serving the other models, but not ready until these load or are removed: %s", failed)
 
     async def _drain(self) -> None:

@@ -16,7 +16,7 @@ from prometheus_client import Metric, generate_latest
 import trunkline as rt
 from trunkline_server.api import Listeners
 from trunkline_server.api.listeners import bind, scrape
-from trunkline_server.cli.link import Link, LinkClosed
+from trunkline_server.cli.link import Handlers, Link, LinkClosed
 from trunkline_server.cli.process import StartupError, announce
 from trunkline_server.cli.totals import Series, add_metrics, counted
 from trunkline_server.errors import NotFound, ServerError
@@ -131,7 +131,7 @@ class Supervisor:
         async def tell_settings() -> tuple[ServerSettings, bool]:
             return settings, first
 
-        handlers = {
+        handlers: Handlers = {
             "settings": tell_settings,
             "join": partial(self._join, child),
             "serving": partial(self._on_serving, child),
@@ -149,10 +149,12 @@ class Supervisor:
                     await child.link.call("control", *command)
             child.joined = True
 
-    async def _on_serving(self, child: _Child) -> None:
+    async def _on_serving(self, child: _Child, ready: bool) -> None:
         child.serving.set()
         self._warm.set()
         logger.info("worker serving", extra={"pid": child.process.pid})
+        if ready and sum(each.serving.is_set() for each in self._children) == self._settings.workers:
+            logger.info("ready", extra={"workers": self._settings.workers})
 
     async def _control(self, *command: Any) -> None:
         """One worker after another: the first fills the caches, and only one at a time is busy loading."""

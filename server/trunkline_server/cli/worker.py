@@ -62,7 +62,7 @@ class Worker(Server):
         await self._link.call("join")
         if not self._first:
             await self.listen()
-        await self._link.call("serving")
+        await self._link.call("serving", self.repository.ready)
 
     async def report_metrics(self) -> list[Any]:
         return list(self.metrics.registry.collect())

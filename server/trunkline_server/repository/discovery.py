@@ -86,21 +86,22 @@ def _lone_file(file: Path, name: str, root: Path) -> ModelSource:
 def _folder_if_model(folder: Path, root: Path) -> ModelSource | None:
     try:
         source = _model_folder(folder, folder.name, root)
-        places = {folder, *source.versions.values()}
-        marked = any(
-            (place / name).exists() for place in places for name in (*_CONFIGS, TOKENIZER, *FOREIGN_MODEL_FILES)
+        marks = (
+            place / name
+            for place in {folder, *source.versions.values()}
+            for name in (*_CONFIGS, TOKENIZER, *FOREIGN_MODEL_FILES)
         )
+        return source if source.graphs or any(mark.exists() for mark in marks) else None
     except OSError as error:
         if folder.name == "lost+found":
             return None
         return ModelSource(folder.name, root, folder, {}, problem=f"cannot read its folder: {error.strerror}")
-    return source if source.graphs or marked else None
 
 
 def _model_folder(folder: Path, name: str, root: Path) -> ModelSource:
     numbered = {int(child.name): child for child in _children(folder) if _is_version(child.name) and child.is_dir()}
     versions = numbered or {1: folder}
-    graphs = [file for place in versions.values() for file in (*onnx_files(place), *onnx_files(place / "onnx"))]
+    graphs = [file for place in versions.values() for file in onnx_files(place) or onnx_files(place / "onnx")]
     return ModelSource(_mlserver_name(folder) or name, root, folder, versions, graphs=stamps(graphs))
 
 
@@ -117,7 +118,7 @@ def onnx_files(folder: Path) -> list[Path]:
 
 def _children(folder: Path) -> list[Path]:
     # Hidden entries are editors' and rsync's temporary files, and Kubernetes' ..data links.
-    return sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
 
 
 def _is_onnx(path: Path) -> bool:

@@ -6,22 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 import trunkline as rt
+from trunkline.graph import wire
 from trunkline_server.repository.config import ModelConfig
 from trunkline_server.repository.discovery import FOREIGN_MODEL_FILES, TOKENIZER, ModelSource, onnx_files
 from trunkline_server.repository.errors import LoadError
 from trunkline_server.repository.files import Files, real
 from trunkline_server.repository.shared_tensors import supply_shared_tensors
 from trunkline_server.repository.triton_config import EXPORT_HINT
-
-# Protobuf's bytes for `op_type: "ZipMap"` and for `key: "location" value:`. Searching for them spares a second parse
-# of every file. They only say where to look: the engine itself holds external data to the folder that it is given.
-_ZIPMAP = b"\x22\x06ZipMap"
-_LOCATION = b"\x0a\x08location\x12"
-_CHUNK_BYTES = 1 << 18
-_OVERLAP_BYTES = 1 << 12
 
 
 @dataclass
@@ -61,44 +54,36 @@ def find_graph(source: ModelSource, version: int, config: ModelConfig, files: Fi
 def open_graph(
     path: Path, folder: Path, config: ModelConfig, files: Files, options: Any, providers: list
 ) -> OpenedGraph:
-    has_zipmap, locations = _survey(path)
-    external = [files.require(path.parent, location) for location in sorted(locations)]
+    with path.open("rb") as file:
+        outline, _ = wire.parse(file)  # without the large weights
+    external = [files.require(path.parent, location) for location in sorted(set(_external_locations(outline.graph)))]
     data_root = files.boundary_of(external[0]) if external else real(path.parent)
     options.add_session_config_entry("trunkline.external_data_root", str(data_root))
-    if not has_zipmap and not config.shared_tensors:
-        return OpenedGraph(rt.InferenceSession(path, options, providers=providers))
+    supply_shared_tensors(outline.graph, config.shared_tensors, folder, files, options)
 
-    try:
+    source: Path | bytes = path
+    labels = {}
+    if any(node.op_type == "ZipMap" for node in outline.graph.node):
         model = onnx.load_model_from_string(path.read_bytes())
-    except DecodeError:
-        raise LoadError(f"{path.name} is not an ONNX model, or is cut short") from None
-    labels = _drop_zipmaps(model.graph)
-    if labels and all(opset.domain not in ("", "ai.onnx") for opset in model.opset_import):
-        model.opset_import.add(domain="", version=13)  # for the Identity that stands in
-    supply_shared_tensors(model.graph, config.shared_tensors, folder, files, options)
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    return OpenedGraph(rt.InferenceSession(model.SerializeToString(), options, providers=providers), labels)
+        labels = _drop_zipmaps(model.graph)
+        if all(opset.domain not in ("", "ai.onnx") for opset in model.opset_import):
+            model.opset_import.add(domain="", version=13)  # for the Identity that stands in
+        source = model.SerializeToString()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    session = rt.InferenceSession(source, options, providers=providers)
+    options.initializers.clear()  # the session has the shared copies; these would be a private one for each model
+    return OpenedGraph(session, labels)
 
 
-def _survey(path: Path) -> tuple[bool, set[str]]:
-    """Whether the file has a ZipMap, and the names of its external data files."""
-    has_zipmap, locations = False, set()
-    with path.open("rb") as file:
-        window = b""
-        while chunk := file.read(_CHUNK_BYTES):
-            window = window[-_OVERLAP_BYTES:] + chunk
-            has_zipmap = has_zipmap or _ZIPMAP in window
-            locations.update(_locations(window))
-    return has_zipmap, locations
-
-
-def _locations(window: bytes) -> Iterator[str]:
-    for piece in window.split(_LOCATION)[1:]:
-        if len(piece) < 2:
-            continue
-        start, length = (1, piece[0]) if piece[0] < 0x80 else (2, piece[0] & 0x7F | piece[1] << 7)
-        if len(piece) >= start + length:  # otherwise the next window has all of it
-            yield piece[start : start + length].decode(errors="replace")
+def _external_locations(graph: onnx.GraphProto) -> Iterator[str]:
+    """The files to check and to watch. The engine itself holds every tensor to the folder that it is given."""
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes if attribute.HasField("t"))):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            yield from (entry.value for entry in tensor.external_data if entry.key == "location")
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield from _external_locations(attribute.g)
 
 
 def _drop_zipmaps(graph: onnx.GraphProto) -> dict[str, tuple[str, ...]]:

@@ -14,6 +14,9 @@ from trunkline_server.repository.triton_view import triton_view
 from trunkline_server.request import InferRequest, Tensors
 from trunkline_server.scheduler import LevelPolicy, QueuePolicy, Scheduler
 
+_INLINE_TEXTS = 4
+_INLINE_CHARACTERS = 1024
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -78,13 +81,21 @@ class ServedModel:
             if self.config.max_batch_size:
                 self._check_batch_size(feed)
             if self.graph.text_inputs:
-                feed = await asyncio.to_thread(self.graph.feed, feed)
+                feed = await self._tokenize(feed)
         except InvalidRequest:
             self.stats.count_failure()
             raise
         timeout = request.timeout_us / 1e6
         results = await self._scheduler.submit(self.lane, feed, names, request.priority, timeout, request.deadline)
         return dict(zip(names, results))
+
+    async def _tokenize(self, inputs: Tensors) -> Tensors:
+        """A short text costs less than a hop to a thread, where it might also wait behind long ones."""
+        texts = [inputs[text_input.name] for text_input in self.graph.text_inputs]
+        few = sum(array.size for array in texts) <= _INLINE_TEXTS
+        if few and sum(len(text) for array in texts for text in array.flat) <= _INLINE_CHARACTERS:
+            return self.graph.feed(inputs)
+        return await asyncio.to_thread(self.graph.feed, inputs)
 
     def _check_batch_size(self, inputs: Tensors) -> None:
         sizes = {len(tensor) for tensor in inputs.values() if tensor.ndim}

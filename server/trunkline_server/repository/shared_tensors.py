@@ -30,7 +30,8 @@ def _read(entry: SharedTensors, path: Path, initializers: set[str]) -> dict[str,
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, framework="numpy") as file:
+        # Not mapped: overwriting a mapped file would kill the process.
+        with safe_open(path, framework="numpy", backend="pread") as file:
             stored = set(file.keys())
             names = entry.names or {name: name for name in stored & initializers}
             # The engine ignores a name that it does not know, which would leave the file's own weights in use.

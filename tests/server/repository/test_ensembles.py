@@ -109,12 +109,13 @@ def test_several_models_in_one_request(serve, root):
 
 
 def test_a_tokenizer_is_a_model_and_a_step(serve):
+    steps = '{ model = "words", inputs.text = "q" }, { model = "sum" }'
     served = serve(
         {
             "words/tokenizer.json": tokenizer().to_str(),
             "words/model.toml": 'file = "tokenizer.json"\ntext.max_tokens = 5',
             "sum.onnx": token_sum(),
-            "e/model.toml": 'serve_outputs = ["total"]\nsteps = [{ model = "words", inputs.text = "q" }, { model = "sum" }]',
+            "e/model.toml": f'serve_outputs = ["total"]\nsteps = [{steps}]',
         }
     )
     texts = np.array(["a b c", "d"], object)

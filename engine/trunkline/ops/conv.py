@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from trunkline.graph import Dim, Node, Type, facts
-from trunkline.ops.matmul import shared_dtype
 from trunkline.ops.registry import AxisMap, op
-from trunkline.ops.widening import widened
+from trunkline.ops.rules import common_dtype, widened
 from trunkline.ops.windows import Window, split_padding, window, window_attributes, window_of
 
 
@@ -30,7 +29,7 @@ def _conv_type(node: Node) -> Type:
         if bias.rank != 1:
             raise ValueError("the bias must have rank 1")
         facts.require_equal(bias.shape[0], dims[1], "the bias needs one value for each filter")
-    return Type(shared_dtype(node.operands), dims)
+    return Type(common_dtype(node.operands), dims)
 
 
 def batch_axis_only(node: Node) -> list[AxisMap | None]:
@@ -86,7 +85,7 @@ def _conv_transpose_type(node: Node) -> Type:
     x, w = node.input(0), node.input(1)
     facts.require_equal(x.shape[1], w.shape[0], "the input's channels and the weights' differ")
     output = _transposed_window(x.shape[2:], w.shape[2:], dict(node.attrs)).output
-    return Type(shared_dtype(node.operands), (x.shape[0], w.shape[1] * node.attrs["group"], *output))
+    return Type(common_dtype(node.operands), (x.shape[0], w.shape[1] * node.attrs["group"], *output))
 
 
 def overlap_add(columns: np.ndarray, geometry: Window) -> np.ndarray:

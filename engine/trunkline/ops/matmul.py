@@ -1,20 +1,12 @@
 """Matrix products."""
 
-from collections.abc import Iterable
 
 import numpy as np
 
 from trunkline.graph import Dim, Node, Type, Value, facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.widening import widened
-
-
-def shared_dtype(values: Iterable[Value]) -> np.dtype:
-    first, *others = dict.fromkeys(value.dtype for value in values)
-    if others:
-        raise ValueError(f"the inputs must have one type, not {first} and {others[0]}")
-    return first
+from trunkline.ops.rules import common_dtype, widened
 
 
 def matmul_dims(node: Node) -> tuple[Dim, ...]:
@@ -39,7 +31,7 @@ def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a @ b
 
 
-@op("MatMul", shape=lambda node: Type(shared_dtype(node.operands), matmul_dims(node)), axes=matmul_axes)
+@op("MatMul", shape=lambda node: Type(common_dtype(node.operands), matmul_dims(node)), axes=matmul_axes)
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return multiply(widened(a), widened(b)).astype(a.dtype, copy=False)
 

@@ -10,7 +10,8 @@ from trunkline.graph.tensors import dtype_of
 from trunkline.ops.builder import Builder
 from trunkline.ops.pooling import spatial_axes
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.widening import widen, widened
+from trunkline.ops.rules import widened
+from trunkline.ops.widening import widen
 
 
 def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:

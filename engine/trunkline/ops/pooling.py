@@ -10,7 +10,8 @@ from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.reductions import lowest
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.widening import widen, widened
+from trunkline.ops.rules import widened
+from trunkline.ops.widening import widen
 from trunkline.ops.windows import Window, window, window_attributes, window_of
 
 

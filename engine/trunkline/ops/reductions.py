@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from trunkline.graph import Dim, Node, Type, Value, facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.widening import widen, widened
+from trunkline.ops.rules import widened
+from trunkline.ops.widening import widen
 
 Reducer = Callable[[np.ndarray, tuple[int, ...], bool], np.ndarray]
 

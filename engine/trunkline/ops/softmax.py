@@ -6,7 +6,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.widening import widened
+from trunkline.ops.rules import widened
 
 
 def _row_type(node: Node) -> Type:

@@ -1,20 +1,14 @@
-"""Sums of 16-bit floats are taken in float32 and rounded once."""
+"""Lowerings compute narrow floats in float32 and round once, as `rules.widened` does for arrays."""
 
-import ml_dtypes
 import numpy as np
 
 from trunkline.graph import Value
 from trunkline.ops.builder import Builder
-
-_NARROW = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+from trunkline.ops.rules import is_narrow_float
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32) if dtype in _NARROW else dtype
-
-
-def widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(wide_dtype(x.dtype), copy=False)
+    return np.dtype(np.float32) if is_narrow_float(dtype) else dtype
 
 
 def widen(b: Builder, x: Value) -> Value:

@@ -1,0 +1,150 @@
+"""Operators over boxes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trunkline.graph import Node, Type, facts
+from trunkline.ops.registry import op
+from trunkline.ops.rules import INT64, scalar, widened
+
+_MOST_SAMPLES = 2**24
+
+
+def _image(x: np.ndarray, index: int) -> np.ndarray:
+    if not 0 <= index < len(x):
+        raise IndexError(f"a region names image {index} of a batch of {len(x)}")
+    return x[index]
+
+
+def _bin_taps(
+    start: float, end: float, bins: int, ratio: int, size: int, least: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis: the indices that each bin's samples read, and their weights, both [bins, 2 * samples]."""
+    step = np.float32(max(end - start, least)) / bins
+    samples = ratio if ratio > 0 else max(math.ceil(step), 0)
+    if samples * bins > _MOST_SAMPLES:
+        raise ValueError(f"a region needs more than {_MOST_SAMPLES} samples along one side")
+    within = (np.arange(samples, dtype=np.float32) + 0.5) * step / max(samples, 1)
+    position = start + np.arange(bins, dtype=np.float32)[:, None] * step + within
+    inside, position = (position >= -1) & (position <= size), position.clip(0, size - 1)
+    low = np.floor(position)
+    indices = np.hstack([low, np.minimum(low + 1, size - 1)]).astype(np.int64)
+    return indices, np.hstack([(1 - (position - low)) * inside, (position - low) * inside])
+
+
+def _averaging_matrix(indices: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
+    flat = (indices + size * np.arange(len(indices))[:, None]).ravel()
+    totals = np.bincount(flat, weights.ravel(), len(indices) * size).reshape(-1, size)
+    return totals / (indices.shape[1] // 2)
+
+
+def _aligned(image: np.ndarray, rows: Sequence[np.ndarray], columns: Sequence[np.ndarray], mode: str) -> np.ndarray:
+    if mode == "max":  # of the weighted corners, not of the interpolated values
+        corners = image[:, rows[0][:, :, None, None], columns[0]] * (rows[1][:, :, None, None] * columns[1])
+        return corners.max((2, 4))
+    (top, bottom), (left, right) = ((taps[0].min(), taps[0].max() + 1) for taps in (rows, columns))
+    down = _averaging_matrix(rows[0] - top, rows[1], bottom - top).astype(image.dtype)
+    across = _averaging_matrix(columns[0] - left, columns[1], right - left).astype(image.dtype)
+    return down @ image[:, top:bottom, left:right] @ across.T
+
+
+def _roi_align_type(node: Node) -> Type:
+    x, attrs = node.input(0), node.attrs
+    return Type(x.dtype, (node.input(1).shape[0], x.shape[1], attrs["output_height"], attrs["output_width"]))
+
+
+def _roi_align(since: int, until: int, default_coordinates: str) -> None:
+    @op("RoiAlign", since=since, until=until, shape=_roi_align_type)
+    def roi_align(
+        x: np.ndarray,
+        regions: np.ndarray,
+        batch_indices: np.ndarray,
+        *,
+        coordinate_transformation_mode: str = default_coordinates,
+        mode: str = "avg",
+        output_height: int = 1,
+        output_width: int = 1,
+        sampling_ratio: int = 0,
+        spatial_scale: float = 1.0,
+    ) -> np.ndarray:
+        shift, least = (0.5, -math.inf) if coordinate_transformation_mode == "half_pixel" else (0.0, 1.0)
+        y, wide = np.zeros((len(regions), x.shape[1], output_height, output_width), x.dtype), widened(x)
+        boxes = widened(regions) * spatial_scale - shift
+        for result, (left, top, right, bottom), index in zip(y, boxes, batch_indices.tolist(), strict=True):
+            rows = _bin_taps(top, bottom, output_height, sampling_ratio, x.shape[2], least)
+            columns = _bin_taps(left, right, output_width, sampling_ratio, x.shape[3], least)
+            if rows[0].size and columns[0].size:
+                result[...] = _aligned(_image(wide, index), rows, columns, mode.lower())
+        return y
+
+
+_roi_align(10, 15, "output_half_pixel")
+_roi_align(16, 2**31, "half_pixel")
+
+
+def _bins(first: float, last: float, count: int, size: int) -> list[slice]:
+    start, end = (int(math.copysign(math.floor(abs(edge) + 0.5), edge)) for edge in (first, last))
+    edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(end - start + 1, 1)) / count)
+    lows, highs = ((rounded + start).clip(0, size).astype(int) for rounded in (np.floor(edges), np.ceil(edges)))
+    return list(map(slice, lows[:-1], highs[1:]))
+
+
+def _max_roi_pool_type(node: Node) -> Type:
+    return Type(node.input(0).dtype, (node.input(1).shape[0], node.input(0).shape[1], *node.attrs["pooled_shape"]))
+
+
+@op("MaxRoiPool", shape=_max_roi_pool_type)
+def max_roi_pool(
+    x: np.ndarray, regions: np.ndarray, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> np.ndarray:
+    y = np.zeros((len(regions), x.shape[1], *pooled_shape), x.dtype)
+    for result, region in zip(y, widened(regions)):
+        image, (left, top, right, bottom) = _image(x, int(region[0])), region[1:] * spatial_scale
+        across = _bins(left, right, pooled_shape[1], x.shape[3])
+        for i, rows in enumerate(_bins(top, bottom, pooled_shape[0], x.shape[2])):
+            for j, columns in enumerate(across):
+                if (cell := image[:, rows, columns]).size:
+                    result[:, i, j] = cell.max((1, 2))
+    return y
+
+
+def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int, threshold: float) -> list[int]:
+    """Each box kept removes all that overlap it in one step, so the loop runs once for each result."""
+    kept: list[int] = []
+    while ranked.size and len(kept) < most:
+        best, ranked = ranked[0], ranked[1:]
+        kept.append(best)
+        lows, highs = low[ranked], high[ranked]
+        shared = np.maximum(np.minimum(highs, high[best]) - np.maximum(lows, low[best]), 0).prod(1)
+        union = (high[best] - low[best]).prod() + (highs - lows).prod(1) - shared
+        ranked = ranked[~(shared / union > threshold)]
+    return kept
+
+
+@op("NonMaxSuppression", since=10, shape=lambda node: Type(INT64, (facts.fresh(), 3)))
+def non_max_suppression(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    most_per_class: np.ndarray | None = None,
+    iou_threshold: np.ndarray | None = None,
+    score_threshold: np.ndarray | None = None,
+    *,
+    center_point_box: int = 0,
+) -> np.ndarray:
+    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise ValueError(f"boxes of shape {list(boxes.shape)} do not fit scores of shape {list(scores.shape)}")
+    most, overlap = (0 if given is None else scalar(given) for given in (most_per_class, iou_threshold))
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        low, high = first - second / 2, first + second / 2
+    else:
+        low, high = np.minimum(first, second), np.maximum(first, second)
+    eligible = np.ones(scores.shape, bool) if score_threshold is None else scores > scalar(score_threshold)
+    selected = []
+    for image, label in np.argwhere(eligible.any(2)):
+        candidates = np.flatnonzero(eligible[image, label])
+        ranked = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
+        selected += [(image, label, box) for box in _survivors(low[image], high[image], ranked, most, overlap)]
+    return np.array(selected, np.int64).reshape(-1, 3)

@@ -11,8 +11,8 @@ import onnx
 from onnx import AttributeProto
 
 from trunkline.errors import InvalidGraph
-from trunkline.graph.ir import UNKNOWN, Graph, Node, Value, ancestors, constant, placeholder
-from trunkline.graph.tensors import TensorReader
+from trunkline.graph.ir import UNKNOWN, Graph, Node, Type, Value, ancestors, constant, placeholder
+from trunkline.graph.tensors import TensorReader, dtype_of
 from trunkline.weights import intern
 
 Scope = MutableMapping[str, Value | None]
@@ -78,6 +78,8 @@ class Converter:
         bodies = {
             name: self._subgraph(attr, scope) for name, attr in attrs.items() if isinstance(attr, onnx.GraphProto)
         }
+        if (domain, proto.op_type) in (("", "Loop"), ("", "Scan")) and "body" in bodies:
+            attrs["declared_outputs"] = tuple(map(_declared_type, attrs["body"].output))
         captured = list(dict.fromkeys(value for _, outer in bodies.values() for value in outer))
         attrs |= {name: Graph([*body.inputs, *captured], body.outputs) for name, (body, _) in bodies.items()}
         node = Node(proto.op_type, (*inputs, *captured), attrs, (UNKNOWN,) * outputs, domain, self.opsets[domain])
@@ -132,6 +134,13 @@ def _constant_node(attrs: Mapping[str, Any], user: str) -> Value:
         raise InvalidGraph(f"{user} needs exactly one value")
     ((name, value),) = attrs.items()
     return constant(intern(np.asarray(value, _CONSTANT_DTYPES.get(name.removesuffix("s"))), adopt=True))
+
+
+def _declared_type(info: onnx.ValueInfoProto) -> Type:
+    """All that a loop without iterations knows of its scan outputs. Sizes that are not stated are 0."""
+    tensor = info.type.tensor_type
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type in onnx.helper.get_all_tensor_dtypes() else None
+    return Type(dtype, tuple(max(dim.dim_value, 0) for dim in tensor.shape.dim) if tensor.HasField("shape") else None)
 
 
 def _priority(proto: onnx.NodeProto, user: str) -> int:

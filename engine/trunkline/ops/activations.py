@@ -9,9 +9,9 @@ import numpy as np
 
 from trunkline.graph import Value
 from trunkline.graph.facts import ShapeError
-from trunkline.ops import rules
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import lowering
+from trunkline.ops.widening import widen
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 
@@ -21,8 +21,7 @@ def _rounded_once(activation: Callable[..., Value]) -> Callable[..., Value]:
 
     @functools.wraps(activation)
     def lower(b: Builder, x: Value, **attrs: Any) -> Value:
-        wide = b.cast(x, np.float32) if rules.is_narrow_float(x.dtype) else x
-        return b.cast(activation(b, wide, **attrs), x.dtype)
+        return b.cast(activation(b, widen(b, x), **attrs), x.dtype)
 
     return lower
 

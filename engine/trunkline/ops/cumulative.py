@@ -7,6 +7,7 @@ import numpy as np
 from trunkline.graph import Node
 from trunkline.ops import rules
 from trunkline.ops.registry import AxisMap, op
+from trunkline.ops.rules import widened
 
 Array = np.ndarray
 
@@ -20,7 +21,7 @@ def _running(
     accumulate: Callable[..., Array], neutral: int, x: Array, axis: Array, exclusive: int, reverse: int
 ) -> Array:
     along = rules.normal_axis(rules.scalar(axis), x.ndim)
-    steps = np.moveaxis(rules.widened(x), along, -1)[..., :: -1 if reverse else 1]
+    steps = np.moveaxis(widened(x), along, -1)[..., :: -1 if reverse else 1]
     totals = accumulate(steps, axis=-1, dtype=steps.dtype)
     if exclusive:
         totals = np.concatenate([np.full_like(totals[..., :1], neutral), totals[..., :-1]], axis=-1)
@@ -35,3 +36,8 @@ def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 
 @op("CumProd", shape=rules.like_input, axes=_running_axes)
 def cumulative_product(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
     return _running(np.cumprod, 1, x, axis, exclusive, reverse)
+
+
+@op("LogCumSumExp", shape=rules.like_input, axes=rules.mixes_along_axis)
+def log_cumulative_sum_exp(x: Array, *, axis: int = 0) -> Array:
+    return np.logaddexp.accumulate(x, rules.normal_axis(axis, x.ndim), np.float64).astype(x.dtype)

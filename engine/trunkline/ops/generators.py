@@ -11,7 +11,7 @@ from trunkline.graph.facts import ShapeError
 from trunkline.graph.tensors import dtype_of
 from trunkline.ops import limits, rules
 from trunkline.ops.registry import AxisMap, op
-from trunkline.ops.rules import integers, normal_axis, scalar
+from trunkline.ops.rules import integers, normal_axis, scalar, widened
 
 Array = np.ndarray
 
@@ -68,7 +68,7 @@ def _range_content(node: Node) -> Array:
 @op("Range", shape=_range_type, content=_range_content)
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     dtype = rules.common_dtype((start, limit, delta))
-    first, last, step = (scalar(rules.widened(x)) for x in (start, limit, delta))
+    first, last, step = (scalar(widened(x)) for x in (start, limit, delta))
     wide = np.int64 if dtype.kind in "iu" else np.float64
     (length,) = limits.check_tensor([int(_range_length(first, last, step))], wide)
     values = np.arange(length, dtype=wide, like=start)

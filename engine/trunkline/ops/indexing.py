@@ -114,6 +114,15 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return data[(*_by_tuples(data, indices, batch_dims), ...)]
 
 
+def _scattered_mean(data: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """Integers are summed as Python's, which cannot overflow."""
+    whole = data.dtype.kind in "iu"
+    totals, counts = data.astype(object if whole else np.float64), np.ones(data.shape, np.int64)
+    np.add.at(totals, index, updates.astype(totals.dtype))
+    np.add.at(counts, index, 1)
+    return (totals // counts if whole else totals / counts).astype(data.dtype)
+
+
 def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     rules.common_dtype((data, updates))
     result = data.copy()
@@ -121,6 +130,8 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
         result[(*index, ...)] = updates
     elif reduction in _REDUCTIONS:
         _REDUCTIONS[reduction].at(result, index, updates)
+    elif reduction == "mean":
+        return _scattered_mean(data, index, updates)
     else:
         raise ValueError(f"reduction {reduction!r} is not supported")
     return result
@@ -139,3 +150,41 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = 
     if updates.shape != (expected := _addressed(data.shape, indices.shape, 0)):
         raise ValueError(f"updates have shape {list(updates.shape)}, but the indices address {list(expected)}")
     return _scattered(data, _by_tuples(data, indices), updates, reduction)
+
+
+@op("TensorScatter", shape=rules.like_input)
+def tensor_scatter(
+    cache: Array, update: Array, starts: Array | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Array:
+    axis = normal_axis(axis, cache.ndim)
+    if axis == 0 or mode not in ("linear", "circular"):
+        raise ValueError("axis must not be the batch axis, and mode must be 'linear' or 'circular'")
+    batch, capacity = cache.shape[0], cache.shape[axis]
+    if rules.with_size(update.shape, axis, capacity) != cache.shape or update.shape[axis] > capacity:
+        raise ValueError(f"an update of shape {list(update.shape)} does not fit a cache of {list(cache.shape)}")
+    length = update.shape[axis]
+    starts = np.zeros(batch, np.int64, like=cache) if starts is None else starts.reshape(batch)
+    if mode == "linear" and ((starts < 0) | (starts > capacity - length)).any():
+        raise IndexError(f"write indices must lie in [0, {capacity - length}]")
+    positions = (starts[:, None] % capacity + np.arange(length, like=cache)) % capacity
+    result = cache.astype(rules.common_dtype((cache, update)))
+    np.moveaxis(result, axis, 1)[np.arange(batch, like=cache)[:, None], positions] = np.moveaxis(update, axis, 1)
+    return result
+
+
+def _reverse_sequence_axes(node: Node) -> list[AxisMap]:
+    return [rules.all_but(node.output.rank, node.attrs["time_axis"]), (node.attrs["batch_axis"],)]
+
+
+@op("ReverseSequence", shape=rules.like_input, axes=_reverse_sequence_axes)
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ValueError("batch_axis and time_axis must be 0 and 1, in either order")
+    rows = x.swapaxes(0, batch_axis)
+    batch, steps = rows.shape[:2]
+    if lengths.shape != (batch,) or ((lengths < 0) | (lengths > steps)).any():
+        raise ValueError(f"sequence_lens must hold {batch} lengths, each in [0, {steps}]")
+    if not x.size:
+        return x
+    time, ends = np.arange(steps, like=x), lengths[:, None]
+    return rows[np.arange(batch, like=x)[:, None], np.where(time < ends, ends - 1 - time, time)].swapaxes(0, batch_axis)

@@ -88,13 +88,15 @@ def op(
     return _declare(domain, name, lambda f: Definition(f, since, until, False, shape, content, axes, pure))
 
 
-def lowering(name: str, *, domain: str = "", since: int = 1, until: int = _NEWEST) -> Callable[[F], F]:
+def lowering(
+    name: str, *, domain: str = "", since: int = 1, until: int = _NEWEST, pure: bool = True
+) -> Callable[[F], F]:
     """Declare an operator by a function of a `Builder` and the input `Value`s, which returns a value or a list.
 
     It may read dtypes, ranks and, through `int(dim)`, constant sizes; if one is unknown, it is called again once the
     run's shapes are known. Sizes that may vary belong in the graph (`Shape`, or 0 and -1 in `Reshape`).
     """
-    return _declare(domain, name, lambda f: Definition(f, since, until, lowers=True))
+    return _declare(domain, name, lambda f: Definition(f, since, until, lowers=True, pure=pure))
 
 
 def _declare(domain: str, name: str, define: Callable[[Any], Definition]) -> Callable[[F], F]:

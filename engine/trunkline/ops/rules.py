@@ -87,7 +87,7 @@ def is_narrow_float(dtype: np.dtype) -> bool:
 
 def widened(x: np.ndarray) -> np.ndarray:
     """Narrow floats are computed in float32 and rounded once, as ONNX Runtime does."""
-    return x.astype(np.float32) if x.itemsize < 4 and is_narrow_float(x.dtype) else x
+    return x.astype(np.float32) if is_narrow_float(x.dtype) else x
 
 
 def check_indices(indices: np.ndarray, size: int, axis: int) -> None:
@@ -158,3 +158,9 @@ def reshape_axes(node: Node) -> list[AxisMap | None]:
         if match is not None:
             del free[match]
     return first_input_only(node, tuple(axes))
+
+
+def mixes_along_axis(node: Node) -> list[AxisMap | None]:
+    """For an operator that keeps its first input's rank and works along its `axis` attribute."""
+    rank = node.input(0).rank
+    return first_input_only(node, all_but(rank, normal_axis(node.attrs["axis"], rank)))

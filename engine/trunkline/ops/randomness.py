@@ -11,7 +11,7 @@ from trunkline.ops import limits, rules
 from trunkline.ops.builder import Builder
 from trunkline.ops.generators import retyped_like_input
 from trunkline.ops.registry import INTERNAL, lowering, op
-from trunkline.ops.widening import widened
+from trunkline.ops.rules import widened
 
 Array = np.ndarray
 _shared: np.random.Generator | None = None

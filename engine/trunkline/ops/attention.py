@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trunkline.graph import Value, facts
+from trunkline.graph import Graph, Value, facts
+from trunkline.graph.tensors import dtype_of
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import lowering
 from trunkline.ops.widening import wide_dtype, widen
@@ -140,6 +141,28 @@ def attention(
         y, scores[3] = (b.op("Where", blind, 0.0, x) for x in (y, scores[3]))
     y = b.cast(y if query.rank == 4 else merge_heads(b, y), query.dtype)
     return [y, k, v, b.cast(scores[qk_matmul_output_mode], query.dtype)]
+
+
+@lowering("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    *captured: Value,
+    score_mod: Graph | None = None,
+    prob_mod: Graph | None = None,
+    scale: float | None = None,
+    softmax_precision: int = 0,
+) -> Value:
+    dtype = dtype_of(softmax_precision) if softmax_precision else wide_dtype(q.dtype)
+
+    def modified(x: Value, body: Graph | None) -> Value:
+        return b.inline(body, [b.cast(x, dtype), *captured])[body.outputs[0]] if body else x
+
+    scores = modified(attend(b, q, k, v, None, scale).scaled, score_mod)
+    probabilities = b.cast(modified(b.op("Softmax", scores, axis=-1), prob_mod), wide_dtype(q.dtype))
+    return b.cast(b.op("MatMul", probabilities, _for_each_query_head(b, widen(b, v), int(q.shape[1]))), q.dtype)
 
 
 def rotated(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int, width: int) -> Value:

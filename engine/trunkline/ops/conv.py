@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from trunkline.graph import Dim, Node, Type, facts
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import AxisMap, op
 from trunkline.ops.rules import common_dtype, widened
 from trunkline.ops.windows import Window, split_padding, window, window_attributes, window_of
@@ -96,7 +97,7 @@ def overlap_add(columns: np.ndarray, geometry: Window) -> np.ndarray:
         (count - 1) * stride + extent for count, stride, extent in zip(positions, geometry.strides, geometry.extents)
     ]
     sizes = [max(size, part.stop) for size, part in zip(reach, kept)]
-    y = np.zeros((*columns.shape[:2], *sizes), columns.dtype, like=columns)
+    y = np.zeros(check_tensor((*columns.shape[:2], *sizes), columns.dtype), columns.dtype, like=columns)
     for tap in np.ndindex(geometry.kernel):
         targets = (
             slice(index * dilation, index * dilation + count * stride, stride)

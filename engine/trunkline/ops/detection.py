@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from trunkline.graph import Node, Type, facts
+from trunkline.ops.limits import check_iterations, check_tensor
 from trunkline.ops.registry import op
 from trunkline.ops.rules import INT64, scalar, widened
-
-_MOST_SAMPLES = 2**24
 
 
 def _image(x: np.ndarray, index: int) -> np.ndarray:
@@ -24,8 +23,7 @@ def _bin_taps(
     """Along one axis: the indices that each bin's samples read, and their weights, both [bins, 2 * samples]."""
     step = np.float32(max(end - start, least)) / bins
     samples = ratio if ratio > 0 else max(math.ceil(step), 0)
-    if samples * bins > _MOST_SAMPLES:
-        raise ValueError(f"a region needs more than {_MOST_SAMPLES} samples along one side")
+    check_iterations(samples * bins, "the number of samples along a region's side")
     within = (np.arange(samples, dtype=np.float32) + 0.5) * step / max(samples, 1)
     position = start + np.arange(bins, dtype=np.float32)[:, None] * step + within
     inside, position = (position >= -1) & (position <= size), position.clip(0, size - 1)
@@ -42,6 +40,7 @@ def _averaging_matrix(indices: np.ndarray, weights: np.ndarray, size: int) -> np
 
 def _aligned(image: np.ndarray, rows: Sequence[np.ndarray], columns: Sequence[np.ndarray], mode: str) -> np.ndarray:
     if mode == "max":  # of the weighted corners, not of the interpolated values
+        check_tensor((len(image), rows[0].size, columns[0].size), image.dtype)
         corners = image[:, rows[0][:, :, None, None], columns[0]] * (rows[1][:, :, None, None] * columns[1])
         return corners.max((2, 4))
     (top, bottom), (left, right) = ((taps[0].min(), taps[0].max() + 1) for taps in (rows, columns))
@@ -70,8 +69,8 @@ def _roi_align(since: int, until: int, default_coordinates: str) -> None:
         spatial_scale: float = 1.0,
     ) -> np.ndarray:
         shift, least = (0.5, -math.inf) if coordinate_transformation_mode == "half_pixel" else (0.0, 1.0)
-        y, wide = np.zeros((len(regions), x.shape[1], output_height, output_width), x.dtype), widened(x)
-        boxes = widened(regions) * spatial_scale - shift
+        y = np.zeros(check_tensor((len(regions), x.shape[1], output_height, output_width), x.dtype), x.dtype)
+        wide, boxes = widened(x), widened(regions) * spatial_scale - shift
         for result, (left, top, right, bottom), index in zip(y, boxes, batch_indices.tolist(), strict=True):
             rows = _bin_taps(top, bottom, output_height, sampling_ratio, x.shape[2], least)
             columns = _bin_taps(left, right, output_width, sampling_ratio, x.shape[3], least)

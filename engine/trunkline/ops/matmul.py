@@ -1,10 +1,10 @@
 """Matrix products."""
 
-
 import numpy as np
 
 from trunkline.graph import Dim, Node, Type, Value, facts
 from trunkline.ops.builder import Builder
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import AxisMap, lowering, op
 from trunkline.ops.rules import common_dtype, widened
 
@@ -26,6 +26,8 @@ def matmul_axes(node: Node) -> list[AxisMap]:
 
 
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    check_tensor((*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]), a.dtype)
     if a.ndim > 2 and b.ndim == 2 and a.size:  # one large product instead of many small ones
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     return a @ b
@@ -45,9 +47,7 @@ def scaled(b: Builder, x: Value, factor: float) -> Value:
 
 
 def transposed_matrix(b: Builder, x: Value, transpose: int) -> Value:
-    if x.rank != 2:
-        raise ValueError(f"the operands must have rank 2, not {x.rank}")
-    return b.op("Transpose", x, perm=(1, 0)) if transpose else x
+    return b.op("Transpose", x, perm=(*range(x.rank - 2), x.rank - 1, x.rank - 2)) if transpose and x.rank > 1 else x
 
 
 @lowering("Gemm", since=7)
@@ -62,6 +62,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    if right.rank != 2:
+        raise ValueError(f"B must have rank 2, not {right.rank}")
     y = scaled(b, b.op("MatMul", transposed_matrix(b, left, transA), transposed_matrix(b, right, transB)), alpha)
     return b.op("Add", y, scaled(b, bias, beta)) if bias and beta else y
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.reductions import lowest
 from trunkline.ops.registry import AxisMap, lowering, op
 from trunkline.ops.rules import widened
@@ -108,7 +109,8 @@ def max_unpool(
     rank = x.ndim - 2
     kernel, strides, _, pads = window_attributes(rank, kernel_shape, attrs)
     sizes = [(x.shape[2 + i] - 1) * strides[i] + kernel[i] - pads[i] - pads[rank + i] for i in range(rank)]
-    y = np.zeros((*x.shape[:2], *sizes) if output_shape is None else output_shape.tolist(), x.dtype, like=x)
+    shape = (*x.shape[:2], *sizes) if output_shape is None else output_shape.tolist()
+    y = np.zeros(check_tensor(shape, x.dtype), x.dtype, like=x)
     if indices.shape != x.shape or (indices < 0).any():
         raise ValueError("the indices must have the input's shape, and none may be negative")
     y.reshape(-1)[indices.reshape(-1)] = x.reshape(-1)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from trunkline.graph import Dim, Node, Type, Value, facts
+from trunkline.graph.tensors import element_type_of
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import AxisMap, lowering, op
 from trunkline.ops.rules import widened
@@ -101,13 +102,18 @@ _primitive("ReduceMin", _extreme("min", highest))
 def _composite(name: str, before: str | None, after: str | None) -> None:
     @lowering(name, since=18)
     def reduce(b: Builder, x: Value, axes: Value | None = None, **attrs: Any) -> Value:
-        y = _as_float(b, x) if after else widen(b, x)
+        y = wide = _as_float(b, x) if after else widen(b, x)
         if before:
             y = b.op("Mul", y, y) if before == "Square" else b.op(before, y)
         y = b.op("ReduceSum", y, axes, **attrs)
-        return b.cast(b.op(after, y) if after else y, x.dtype)
+        return _restored(b, b.op(after, y) if after else y, wide.dtype, x.dtype)
 
     _axes_as_attribute(name, 17)
+
+
+def _restored(b: Builder, y: Value, dtype: np.dtype, original: np.dtype) -> Value:
+    """Not `b.cast`: when the axes are not constant, nothing is known of `y` yet."""
+    return y if dtype == original else b.op("Cast", y, to=element_type_of(original))
 
 
 def _as_float(b: Builder, x: Value) -> Value:
@@ -130,9 +136,10 @@ def reduce_log_sum_exp(
 
     y = _as_float(b, x)
     peak = reduce("ReduceMax", y, 1)
-    peak = b.op("Where", b.op("IsInf", peak), 0.0, peak)
+    peak = b.op("Where", b.op("IsInf", peak), b.constant(0, y.dtype), peak)
     total = reduce("ReduceSum", b.op("Exp", b.op("Sub", y, peak)), keepdims)
-    return b.cast(b.op("Add", b.op("Log", total), peak if keepdims else reduce("ReduceMax", peak, 0)), x.dtype)
+    result = b.op("Add", b.op("Log", total), peak if keepdims else reduce("ReduceMax", peak, 0))
+    return _restored(b, result, y.dtype, x.dtype)
 
 
 def _position_type(node: Node) -> Type:

@@ -8,6 +8,7 @@ import numpy as np
 
 from trunkline.graph import Dim, Node, Type, Value, facts
 from trunkline.ops.builder import Builder
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import AxisMap, lowering, op
 from trunkline.ops.rules import all_but, first_input_only, integers, normal_axes, widened
 
@@ -143,6 +144,8 @@ def resize(
     if mode not in ("nearest", "linear", "cubic"):
         raise ValueError(f"mode cannot be {mode!r}")
     targets = _targets(x.shape, scales, None if sizes is None else integers(sizes), attrs)
+    # Axes are resized in turn, so no step is larger than the larger of each pair of sizes.
+    check_tensor([max(size, targets.get(axis, (0,))[0]) for axis, size in enumerate(x.shape)], x.dtype)
     crops, y, outside = coordinate_transformation_mode == _CROP, x, np.zeros((), bool)
     regions = np.array(roi.tolist() if crops and roi is not None else [0] * 2 * len(targets), np.float32).reshape(2, -1)
     if mode != "nearest":

@@ -6,6 +6,7 @@ from trunkline.graph import Dim, Node, Type, Value, facts
 from trunkline.graph.tensors import dtype_of
 from trunkline.ops.builder import Builder
 from trunkline.ops.conv import batch_axis_only
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import AxisMap, lowering, op
 from trunkline.ops.rules import all_but, first_input_only, normal_axis, scalar, widened, with_size
 
@@ -48,8 +49,9 @@ def dft(
     onesided: int = 0,
 ) -> np.ndarray:
     transform = getattr(np.fft, "i" * bool(inverse) + "r" * bool(onesided) + "fft")
-    y = transform(_as_numbers(x), None if length is None else scalar(length), _signal_axis(axis, x.ndim))
-    return _as_tensor(y, x.dtype)
+    count, along = None if length is None else scalar(length), _signal_axis(axis, x.ndim)
+    check_tensor(with_size(x.shape[:-1], along, count or 0), np.complex128)
+    return _as_tensor(transform(_as_numbers(x), count, along), x.dtype)
 
 
 @lowering("DFT", since=17, until=19)
@@ -85,6 +87,7 @@ def stft(
         raise ValueError("frame_step must be positive")
     samples = widened(signal) if signal.ndim == 2 else _as_numbers(signal)  # PyTorch leaves out the last axis
     frames = np.lib.stride_tricks.sliding_window_view(samples, length, 1)[:, :: scalar(step)]
+    check_tensor(frames.shape, np.complex128)
     transform = np.fft.rfft if onesided else np.fft.fft
     return _as_tensor(transform(frames if window is None else frames * widened(window)), signal.dtype)
 
@@ -92,6 +95,7 @@ def stft(
 @op("MelWeightMatrix", since=17)
 def mel_weight_matrix(*parameters: np.ndarray, output_datatype: int = 1) -> np.ndarray:
     bands, length, rate, *hertz = map(scalar, parameters)
+    check_tensor((length // 2 + 1, bands + 2), np.float64)
     low, high = 2595 * np.log10(1 + np.array(hertz) / 700)
     mels = low + np.arange(bands + 2) * ((high - low) / (bands + 2))
     edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate

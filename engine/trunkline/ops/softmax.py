@@ -36,7 +36,10 @@ def softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
 @op("LogSoftmax", since=13, shape=_row_type, axes=_row_axes)
 def log_softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
     y = _below_peak(x, axis)
-    y -= np.log(np.exp(y).sum(axis, keepdims=True))
+    peaks = y == 0
+    # Summing all but one peak keeps the digits of a log-probability near zero.
+    others = np.where(peaks, 0, np.exp(y)).sum(axis, keepdims=True) + (peaks.sum(axis, y.dtype, keepdims=True) - 1)
+    y -= np.log1p(others)
     return y.astype(x.dtype, copy=False)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trunkline.graph import Dim, Node, facts
 from trunkline.graph.dims import ceil_div
+from trunkline.ops.limits import check_tensor
 
 _TOO_SMALL = "the padded input is smaller than the window"
 
@@ -48,6 +49,7 @@ class Window:
                 self.pads_before, self.output, self.strides, self.extents, x.shape[leading:]
             )
         ]
+        check_tensor((*x.shape[:leading], *map(sum, zip(x.shape[leading:], *zip(*widths)))), x.dtype)
         return np.pad(x, [(0, 0)] * leading + widths, constant_values=fill) if any(map(any, widths)) else x
 
     def slide(self, padded: np.ndarray, spatial_axis: int, leading: int = 2) -> np.ndarray:

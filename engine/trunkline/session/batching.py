@@ -1,15 +1,16 @@
 """Whether requests to a graph may be merged, cut or padded without changing any answer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from trunkline.analysis.axes import Along, Mixed, State, follow
+from trunkline.analysis.axes import Along, Mixed, State, follow, mentions
+from trunkline.analysis.padding import PaddingWalk
 from trunkline.errors import InvalidArgument
 from trunkline.graph import Expr, Graph, Node, Value
-from trunkline.graph.dims import evaluator, symbols_in
+from trunkline.graph.dims import evaluator, is_symbol, symbols_in
 from trunkline.graph.ir import subgraphs
 from trunkline.graph.model import Port
 from trunkline.ops.registry import INTERNAL
@@ -64,7 +65,8 @@ class BatchingProof:
         self._check: Check | None = None
         self._predictable = False
         self._obstacles: dict[str, Mixed | None] = {}
-        self._paddings: dict[str, Padding | None] = {}
+        self._padding: Padding | None = None
+        self._paddable: set[str] = set()
         self._common = _obstacle_in_declaration(inputs)
         if not all(port.dtype is not None and port.dims for port in inputs):
             return
@@ -78,6 +80,7 @@ class BatchingProof:
         if self._common is None:
             with specialised.facts.in_force():  # axis rules consult the facts, and may add guards
                 self._obstacles = dict(zip(output_names, _obstacles_by_output(specialised.graph, output_names)))
+                self._padding, self._paddable = _padding(specialised.graph, self._input_names, output_names)
             self._common = _obstacle_in_guards(specialised)
         self._check = Check(specialised.graph.inputs, set(), set(specialised.facts.guards))
 
@@ -88,7 +91,9 @@ class BatchingProof:
             obstacle = max(obstacles, key=lambda obstacle: obstacle.certain)
             covers = self._covers if self._check else lambda feed: True
             return Batching(False, obstacle.reason, None, obstacle.certain, self._predictable, covers)
-        return Batching(True, predictable=self._predictable, covers=self._covers_every_row_count)
+        padding = self._padding if self._paddable.issuperset(names) else None
+        padding = padding and replace(padding, outputs=tuple(name for name in padding.outputs if name in names))
+        return Batching(True, "", padding, False, self._predictable, self._covers_every_row_count)
 
     def _covers(self, feed: Feed) -> bool:
         if self._check is None or feed.keys() != set(self._input_names):
@@ -171,6 +176,36 @@ def _obstacle(name: str, output: Value, states: Mapping[Value, State]) -> Mixed 
         problem = "does not have the batch as its first axis" if isinstance(state, Along) else "has no batch axis"
         return Mixed(f"output {name!r} {problem}", True)
     return None
+
+
+def _padding(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Padding | None, set[str]]:
+    """Return how requests may be padded, and the outputs that this leaves unchanged."""
+    if not any(node.kind == "Softmax" for node in graph.nodes):
+        return None, set()
+    names = dict(zip(graph.inputs, inputs))
+    candidates = [value for value in graph.inputs if value.rank == 2 and is_symbol(value.shape[1])]
+    for mask in sorted(candidates, key=lambda value: "mask" not in names[value].lower()):
+        if not (padded := _token_inputs(graph, mask)):
+            continue
+        walk = PaddingWalk(graph, mask, padded)
+        if walk.attends:
+            axes = {name: walk.token_axes(value) for name, value in zip(outputs, graph.outputs)}
+            cut = tuple(name for name in outputs if axes[name] == [Along(1)])
+            paddable = {*cut, *(name for name in outputs if axes[name] == [])}
+            return Padding(names[mask], tuple(names[value] for value in padded), cut), paddable
+    return None, set()
+
+
+def _token_inputs(graph: Graph, mask: Value) -> list[Value]:
+    """The inputs as long as `mask`, or none if one cannot be padded: zero features could make a NaN, token 0 cannot."""
+    length = mask.shape[1]
+    assert isinstance(length, Expr)
+    padded = [value for value in graph.inputs if any(mentions(dim, length) for dim in value.shape)]
+    for value in padded:
+        axes = [axis for axis, dim in enumerate(value.shape) if mentions(dim, length)]
+        if axes != [1] or not (value == mask or value.dtype.kind in "iub"):
+            return []
+    return padded
 
 
 def _is_predictable(graph: Graph) -> bool:

@@ -1,0 +1,80 @@
+"""The scheduler over the real engine: an answer is the same alone and among any batch-mates."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import uvloop
+
+import trunkline as rt
+from tests.engine.analysis.graphs import MASKINGS, attention, build, encoder
+from trunkline_server.errors import InvalidRequest
+from trunkline_server.scheduler import Scheduler, SchedulerLimits
+from trunkline_server.telemetry import Metrics
+
+
+def through_scheduler(session, requests):
+    """Returns each request's outputs or error, and the model's counters."""
+
+    async def serve():
+        scheduler = Scheduler(Metrics(), SchedulerLimits(threads=2))
+        lane = scheduler.register("m", "1", session)
+        answers = await asyncio.gather(*(scheduler.submit(lane, *r) for r in requests), return_exceptions=True)
+        await scheduler.close()
+        return answers, lane.stats
+
+    return uvloop.run(serve())
+
+
+def assert_as_alone(session, requests, answers):
+    for (feed, outputs, *_), answer in zip(requests, answers, strict=True):
+        for actual, expected in zip(answer, session.run(outputs, feed), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def tokens(rng, most_rows=3):
+    shape = (rng.integers(1, most_rows + 1), rng.integers(1, 17))
+    return {"ids": rng.integers(0, 20, shape), "mask": rng.choice([0, 1, 2], shape, p=[0.2, 0.79, 0.01])}
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_ragged_requests_merge_and_keep_their_answers(masking):
+    source = encoder(
+        [attention(MASKINGS[masking])] * 2, "float[] y, float[] pooled", "pooled = Gather<axis=1>(y, first)"
+    )
+    session, rng = rt.InferenceSession(source), np.random.default_rng(0)
+    choices = (["y"], ["pooled"], ["pooled", "y"])
+    requests = [(tokens(rng), choices[rng.integers(3)], int(rng.integers(1, 3))) for _ in range(120)]
+    requests.append(({"ids": np.ones((900, 5), np.int64), "mask": np.ones((900, 5), np.int64)}, ["y"]))
+    answers, stats = through_scheduler(session, requests)
+    assert_as_alone(session, requests, answers)
+    assert stats.executions < len(requests) / 2
+
+
+def test_a_bad_token_fails_only_its_own_request():
+    session, rng = rt.InferenceSession(encoder([attention(MASKINGS["product"])])), np.random.default_rng(1)
+    requests = [(tokens(rng, 1), ["y"]) for _ in range(20)]
+    bad = ({"ids": np.array([[3, 20]]), "mask": np.array([[1, 1]])}, ["y"])
+    answers, _ = through_scheduler(session, [*requests[:7], bad, *requests[7:]])
+    assert isinstance(answers.pop(7), InvalidRequest)
+    assert_as_alone(session, requests, answers)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Softmax<axis=0>(x)",
+        "m = ReduceMean(x, zero) y = Sub(x, m)",
+        "y = ReduceSum<keepdims=0>(x, zero)",
+        "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+    ],
+)
+def test_a_graph_that_mixes_rows_is_neither_merged_nor_cut(body):
+    session, rng = (
+        rt.InferenceSession(build(body, "float[N,4] x", "float[] y", {"zero": [0]})),
+        np.random.default_rng(2),
+    )
+    requests = [({"x": rng.normal(size=(rows, 4)).astype(np.float32) * rows}, ["y"]) for rows in (1, 2, 5000, 3, 1)]
+    answers, stats = through_scheduler(session, requests)
+    assert_as_alone(session, requests, answers)
+    assert stats.executions == len(requests)

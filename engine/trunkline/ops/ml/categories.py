@@ -6,6 +6,7 @@ import numpy as np
 
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.ml import ML
 from trunkline.ops.ml.table import Table
 from trunkline.ops.registry import INTERNAL, AxisMap, lowering, op
@@ -35,7 +36,7 @@ def indicators(x: np.ndarray, *, keys: Table, allow_unknown: bool) -> np.ndarray
     known = np.flatnonzero(places < keys.size)
     if len(known) < x.size and not allow_unknown:
         raise ValueError(f"{x.item(places.argmax())!r} is not a known category")
-    result = np.zeros((x.size, keys.size), np.float32)
+    result = np.zeros(check_tensor((x.size, keys.size), np.float32), np.float32)
     result[known, places[known]] = 1
     return result.reshape(*x.shape, keys.size)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.graph import Node, Type, facts
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import INTERNAL, AxisMap, op
 
 FOREST = f"{INTERNAL}.Forest"
@@ -67,7 +68,7 @@ def forest(x: np.ndarray, *tensors: np.ndarray, targets: int, aggregate: str) ->
     trees, (combine, neutral) = Forest(*tensors), AGGREGATES[aggregate]
     if trees.features.max(initial=-1) >= x.shape[1]:
         raise ValueError(f"the trees read feature {trees.features.max()}, but the input has {x.shape[1]}")
-    result = np.full((len(x), targets), neutral, x.dtype)
+    result = np.full(check_tensor((len(x), targets), x.dtype), neutral, x.dtype)
     width, step = trees.leaves.shape[1], max(_WALKS_AT_ONCE // max(len(trees.roots), 1), 256)
     for start in range(0, len(x), step):
         for first, reached in zip(trees.first_targets.tolist(), _leaves_reached(trees, x[start : start + step])):

@@ -31,7 +31,7 @@ def linear_regressor(
     targets: int = 1,
 ) -> Value:
     rows = b.cast(scores.as_rows(b, x), np.float32)
-    return scores.transform(b, affine(b, rows, coefficients, targets, intercepts), post_transform)
+    return scores.transform_targets(b, affine(b, rows, coefficients, targets, intercepts), post_transform)
 
 
 @lowering("LinearClassifier", domain=ML)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trunkline.graph import OPAQUE, Node, Type, facts
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.ml import ML
 from trunkline.ops.ml.scores import class_labels
 from trunkline.ops.registry import AxisMap, op
@@ -51,6 +52,7 @@ def cast_map(
 ) -> np.ndarray:
     if map_form == "SPARSE" and min(x, default=0) < 0:
         raise ValueError("a key is negative")
+    check_tensor((max_map,), object)
     keys = range(max_map) if map_form == "SPARSE" else sorted(x)
     if cast_to == "TO_STRING":
         texts = {key: value if isinstance(value, str) else f"{value:f}" for key, value in x.items()}

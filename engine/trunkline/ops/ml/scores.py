@@ -40,6 +40,12 @@ def transform(b: Builder, scores: Value, post_transform: str) -> Value:
     raise ValueError(f"post_transform {post_transform!r} is not known")
 
 
+def transform_targets(b: Builder, targets: Value, post_transform: str) -> Value:
+    """ONNX Runtime leaves a regressor's only target as it is, unless the transform is PROBIT."""
+    skipped = targets.shape[1] == 1 and post_transform in ("LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO")
+    return targets if skipped else transform(b, targets, post_transform)
+
+
 def both_classes(b: Builder, score: Value, post_transform: str, *, is_probability: bool) -> Value:
     """Two columns from the second class's one: [1 - s, s] for a probability, [-s, s] for a margin."""
     pair = b.op("Mul", score, np.array([-1, 1], score.dtype))

@@ -7,6 +7,7 @@ import numpy as np
 
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.ml import ML, scores
 from trunkline.ops.ml.distances import squared_distances
 from trunkline.ops.ml.linear import affine
@@ -109,6 +110,7 @@ def _weights_by_pair(coefficients: np.ndarray, vectors_per_class: np.ndarray) ->
     classes = len(vectors_per_class)
     owners = np.repeat(np.arange(classes), vectors_per_class)
     against = coefficients.reshape(classes - 1, len(owners))
+    check_tensor((classes * (classes - 1) // 2, len(owners)), np.float32)
     first, second = np.triu_indices(classes, 1)
     return against[second - 1] * (owners == first[:, None]) + against[first] * (owners == second[:, None])
 
@@ -130,7 +132,7 @@ def _coupled_type(node: Node) -> Type:
 def couple_pairs(pairwise: np.ndarray, *, classes: int) -> np.ndarray:
     """Class probabilities by the second method of Wu, Lin and Weng (2004). Each row stops when libsvm would."""
     first, second = np.triu_indices(classes, 1)
-    wins = np.zeros((len(pairwise), classes, classes), pairwise.dtype)
+    wins = np.zeros(check_tensor((len(pairwise), classes, classes), pairwise.dtype), pairwise.dtype)
     wins[:, first, second] = pairwise.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
     wins[:, second, first] = 1 - wins[:, first, second]
     q = -wins * wins.transpose(0, 2, 1)

@@ -29,7 +29,7 @@ def tree_ensemble_regressor(
     rows = _rows(b, x)
     total = _combined(b, rows, *_read_by_id(attrs, "target", n_targets), aggregate_function)
     total = _plus_base(b, total, _array(attrs, "base_values"))
-    return b.cast(scores.transform(b, total, post_transform), np.float32)
+    return b.cast(scores.transform_targets(b, total, post_transform), np.float32)
 
 
 @lowering("TreeEnsembleClassifier", domain=ML)
@@ -73,7 +73,8 @@ def tree_ensemble(
     outcomes = Outcomes(len(targets), n_targets, np.arange(len(targets)), targets, weights)
     aggregate = _AGGREGATE_NAMES.get(aggregate_function, str(aggregate_function))
     total = _combined(b, rows, branches, roots, outcomes, aggregate, _array(attrs, "membership_values"))
-    return b.cast(scores.transform(b, total, _TRANSFORM_NAMES.get(post_transform, str(post_transform))), x.dtype)
+    transform = _TRANSFORM_NAMES.get(post_transform, str(post_transform))
+    return b.cast(scores.transform_targets(b, total, transform), x.dtype)
 
 
 def _rows(b: Builder, x: Value) -> Value:

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
+from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import INTERNAL, AxisMap, lowering, op
 from trunkline.ops.text.tokens import MARKS, TOKENS, Splitter
 
@@ -16,39 +17,33 @@ from trunkline.ops.text.tokens import MARKS, TOKENS, Splitter
 class Vocabulary:
     """An attribute of internal operators. Its `repr` names its content, so equal vocabularies merge."""
 
-    def __init__(
-        self, pool: Sequence[Any], starts: Sequence[int], columns: Sequence[int], lengths: range, most_skipped: int
-    ) -> None:
-        if lengths.start < 1 or not lengths or most_skipped < 0 or min(columns, default=-1) < 0:
-            raise ValueError("its n-gram lengths, skip count or indexes are out of range")
-        self.width, self._most_skipped = max(columns) + 1, most_skipped
-        self._name = hashlib.sha256(repr((pool, starts, columns, lengths, most_skipped)).encode()).hexdigest()
-        self._columns: dict[int, dict[Any, int]] = {}
-        seen = 0
+    def __init__(self, pool: Sequence[Any], starts: Sequence[int], lengths: range, most_skipped: int) -> None:
+        if lengths.start < 1 or not lengths or most_skipped < 0:
+            raise ValueError("its n-gram lengths or its skip count are out of range")
+        self.size, self._most_skipped = 0, most_skipped
+        self._name = hashlib.sha256(repr((pool, starts, lengths, most_skipped)).encode()).hexdigest()
+        self._numbers: dict[int, dict[Any, int]] = {}
         for length, (start, stop) in enumerate(zip(starts, [*starts[1:], len(pool)]), 1):
             if not 0 <= start <= stop <= len(pool) or (stop - start) % length:
                 raise ValueError(f"ngram_counts does not mark out whole {length}-grams")
-            count = (stop - start) // length
-            if seen + count > len(columns):
-                raise ValueError("it has more n-grams than ngram_indexes")
-            if count and length in lengths:
+            if stop > start and length in lengths:
                 grams = pool[start:stop] if length == 1 else zip(*[iter(pool[start:stop])] * length)
-                self._columns[length] = dict(zip(grams, columns[seen : seen + count]))
-            seen += count
+                self._numbers[length] = dict(zip(grams, count(self.size)))
+            self.size += (stop - start) // length
 
     def __repr__(self) -> str:
         return f"Vocabulary({self._name})"
 
-    def columns_in(self, tokens: list[Any]) -> list[int]:
-        """The column of each known n-gram, once for each time that it occurs."""
+    def find(self, tokens: list[Any]) -> list[int]:
+        """The number of each known n-gram, once for each time that it occurs."""
         found: list[int | None] = []
-        for length, columns in self._columns.items():
+        for length, numbers in self._numbers.items():
             if length == 1:
-                found += map(columns.get, tokens)
+                found += map(numbers.get, tokens)
                 continue
             for stride in range(1, min(self._most_skipped + 1, len(tokens) // (length - 1)) + 1):
-                found += map(columns.get, zip(*[tokens[place * stride :] for place in range(length)]))
-        return [column for column in found if column is not None]
+                found += map(numbers.get, zip(*[tokens[place * stride :] for place in range(length)]))
+        return [number for number in found if number is not None]
 
 
 @lowering("TfIdfVectorizer")
@@ -69,17 +64,15 @@ def tf_idf_vectorizer(
     if mode not in ("TF", "IDF", "TFIDF"):
         raise ValueError(f"mode {mode!r} is not known")
     pool, lengths = pool_strings or pool_int64s, range(min_gram_length, max_gram_length + 1)
-    vocabulary = Vocabulary(pool, ngram_counts, ngram_indexes, lengths, max_skip_count)
+    vocabulary = Vocabulary(pool, ngram_counts, lengths, max_skip_count)
+    columns = np.array(ngram_indexes, np.int64)
+    factors = np.array(weights, np.float32) if weights and mode != "TF" else np.ones(len(columns), np.float32)
+    if not vocabulary.size <= len(columns) == len(factors) or columns.min() < 0:
+        raise ValueError("each n-gram needs a weight, and an index that is not negative")
     tokenizer = _tokenizer_of(x, pool)
     source, splitter = (tokenizer.input(0), tokenizer.attrs["splitter"]) if tokenizer else (x, None)
-    counts = b.op("CountNgrams", source, domain=INTERNAL, vocabulary=vocabulary, splitter=splitter)
-    if mode == "IDF":
-        counts = b.op("Min", counts, 1.0)
-    if mode == "TF" or not weights:
-        return counts
-    if len(weights) < vocabulary.width:
-        raise ValueError(f"it has {len(weights)} weights for {vocabulary.width} columns")
-    return b.op("Mul", counts, np.array(weights[: vocabulary.width], np.float32))
+    attrs = {"vocabulary": vocabulary, "splitter": splitter, "width": int(columns.max()) + 1, "once": mode == "IDF"}
+    return b.op("CountNgrams", source, columns, factors, domain=INTERNAL, **attrs)
 
 
 def _tokenizer_of(x: Value, pool: Collection[Any]) -> Node | None:
@@ -95,23 +88,31 @@ def _tokenizer_of(x: Value, pool: Collection[Any]) -> Node | None:
 
 def _counts_type(node: Node) -> Type:
     shape = node.input(0).shape
-    return Type(
-        np.dtype(np.float32), (*(shape if node.attrs["splitter"] else shape[:-1]), node.attrs["vocabulary"].width)
-    )
+    return Type(np.dtype(np.float32), (*(shape if node.attrs["splitter"] else shape[:-1]), node.attrs["width"]))
 
 
 def _counts_axes(node: Node) -> list[AxisMap | None]:
-    return [(0,) if node.attrs["splitter"] else (*range(node.input(0).rank - 1), None)]
+    return [(0,) if node.attrs["splitter"] else (*range(node.input(0).rank - 1), None), (None,), (None,)]
 
 
 @op("CountNgrams", domain=INTERNAL, shape=_counts_type, axes=_counts_axes)
-def count_ngrams(x: np.ndarray, *, vocabulary: Vocabulary, splitter: Splitter | None) -> np.ndarray:
+def count_ngrams(
+    x: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    *,
+    vocabulary: Vocabulary,
+    splitter: Splitter | None,
+    width: int,
+    once: bool,
+) -> np.ndarray:
     """`x` has rows of tokens or, with a `splitter`, one text for each row."""
     if x.ndim > 2:
         raise ValueError(f"the input must have shape [C] or [N, C], not {list(x.shape)}")
     rows: Iterable[list[Any]] = map(splitter.split, x.tolist()) if splitter else np.atleast_2d(x).tolist()
-    found = list(map(vocabulary.columns_in, rows))
-    counts = np.zeros((len(found), vocabulary.width), np.float32)
-    starts = np.arange(0, counts.size, vocabulary.width).repeat(list(map(len, found)))
-    np.add.at(counts.ravel(), starts + np.fromiter(chain.from_iterable(found), np.int64, len(starts)), np.float32(1))
+    found = list(map(vocabulary.find, rows))
+    counts = np.zeros(check_tensor((len(found), width), np.float32), np.float32)
+    numbers = np.fromiter(chain.from_iterable(found), np.int64)
+    places = np.arange(0, counts.size, width).repeat(list(map(len, found))) + columns[numbers]
+    (np.put if once else np.add.at)(counts.ravel(), places, weights[numbers])
     return counts if splitter or x.ndim == 2 else counts[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from trunkline.graph import Node, Type, facts
 from trunkline.ops import rules
+from trunkline.ops.limits import check_bytes, check_tensor
 from trunkline.ops.registry import AxisMap, op
 from trunkline.ops.text.patterns import compile_pattern
 
@@ -17,7 +18,7 @@ STRING = np.dtype(object)
 
 def padded(rows: Sequence[list[str]], shape: tuple[int, ...], filler: str) -> np.ndarray:
     """`rows` along a new last axis after `shape`."""
-    result = np.full((len(rows), max(map(len, rows), default=0)), filler, object)
+    result = np.full(check_tensor((len(rows), max(map(len, rows), default=0)), object), filler, object)
     for target, row in zip(result, rows):
         target[: len(row)] = row
     return result.reshape(*shape, result.shape[1])
@@ -29,6 +30,9 @@ def _shaped_like(x: np.ndarray, values: Iterable[Any], dtype: Any) -> np.ndarray
 
 @op("StringConcat", shape=rules.elementwise_type, axes=rules.elementwise_axes)
 def string_concat(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    lengths = [_shaped_like(side, map(len, side.flat), np.int64) for side in (x, y)]
+    check_tensor(np.broadcast_shapes(x.shape, y.shape), object)
+    check_bytes(int(np.add(*lengths).sum()), "the joined strings")
     return np.add(x, y, dtype=object)
 
 

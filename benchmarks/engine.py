@@ -96,22 +96,26 @@ def environment(threads: int) -> dict[str, str | int]:
     return {"cpu": binding.get_host_cpu_name(), "threads": threads, "python": platform.python_version()} | versions
 
 
+def _matching(text: str) -> list[Case]:
+    """The case of exactly this name, or else all whose names contain it."""
+    cases = [case for case in CASES if text == case.name] or [case for case in CASES if text in case.name]
+    if not cases:
+        raise argparse.ArgumentTypeError(f"{text!r} matches none of {', '.join(case.name for case in CASES)}")
+    return cases
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
-    parser.add_argument("filters", nargs="*", help="run the cases whose names contain one of these (default: all)")
+    parser.add_argument("filters", nargs="*", type=_matching, help="case names, or parts of them (default: all)")
     add_threads_option(parser)
     parser.add_argument("--seconds", type=float, default=3, help="time to spend timing a case (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    arguments = parser.parse_args()
-    for text in arguments.filters:
-        if not any(text in case.name for case in CASES):
-            parser.error(f"no case contains {text!r}; the cases are {', '.join(case.name for case in CASES)}")
-    return arguments
+    return parser.parse_args()
 
 
 def main() -> int:
     arguments = _arguments()
-    cases = [case for case in CASES if any(text in case.name for text in arguments.filters or [""])]
+    cases = [case for case in CASES if any(case in matches for matches in arguments.filters or [CASES])]
     for case in cases:
         models.path(case.model)  # exporters are noisy and busy: get them done before the table starts
     setting = environment(arguments.threads)

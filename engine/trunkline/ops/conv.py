@@ -52,6 +52,8 @@ def convolve(x: np.ndarray, w: np.ndarray, geometry: Window, group: int) -> np.n
 
 
 def add_bias(y: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    if bias is not None and bias.shape != y.shape[1:2]:
+        raise ValueError("the bias needs one value for each filter")
     return y if bias is None else y + widened(bias).reshape(y.shape[1], *(1,) * (y.ndim - 2))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trunkline.graph import Node, Type, Value, facts
+from trunkline.graph import Dim, Node, Type, Unknown, Value, facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import INTERNAL, lowering, op
 from trunkline.ops.widening import widen
@@ -89,10 +89,20 @@ def _as_matrices(b: Builder, term: Term, batch: list[str], rows: list[str], colu
     return b.op("Reshape", value, b.op("Concat", _sizes(b, term, batch), *merged, axis=0), allowzero=1)
 
 
+def _broadcasts(a: Dim, b: Dim) -> bool:
+    if a != b and 1 in (a, b):
+        return True
+    if isinstance(a - b, int) or (facts.guess_at_least(a, b) and facts.guess_at_least(b, a)):
+        return False
+    raise Unknown
+
+
 def _contracted(b: Builder, left: Term, right: Term, needed: set[str]) -> Term:
     # An axis of size 1 broadcasts, so the other operand can be summed along it alone.
     sizes = [dict(zip(term.labels, term.value.shape)) for term in (left, right)]
-    shared = {x for x in left.labels if x in right.labels and (sizes[0][x] == 1) == (sizes[1][x] == 1)}
+    shared = {
+        x for x in left.labels if x in right.labels and (x in needed or not _broadcasts(sizes[0][x], sizes[1][x]))
+    }
     left, right = (_summed_down_to(b, term, needed | shared) for term in (left, right))
     batch = [label for label in left.labels if label in right.labels and label in needed]
     inner = [label for label in left.labels if label not in needed]

@@ -37,9 +37,15 @@ def _pooled(combine: np.ufunc, x: np.ndarray, geometry: Window, fill: Any) -> np
 
 @op("MaxPool", shape=_pool_types, axes=_pool_axes)
 def max_pool(
-    x: np.ndarray, *, kernel_shape: Sequence[int], storage_order: int = 0, outputs: int, **attrs: object
+    x: np.ndarray,
+    *,
+    kernel_shape: Sequence[int],
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+    outputs: int,
+    **attrs: object,
 ) -> tuple[np.ndarray, ...]:
-    geometry, wide = window(x.shape[2:], kernel_shape, attrs), widened(x)
+    geometry, wide = window(x.shape[2:], kernel_shape, {"ceil_mode": ceil_mode, **attrs}), widened(x)
     y = _pooled(np.maximum, wide, geometry, lowest(wide.dtype))
     if outputs == 1:
         return (y.astype(x.dtype, copy=False),)
@@ -55,9 +61,9 @@ def max_pool(
 
 @op("AveragePool", shape=_pool_types, axes=_pool_axes)
 def average_pool(
-    x: np.ndarray, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attrs: object
+    x: np.ndarray, *, kernel_shape: Sequence[int], ceil_mode: int = 0, count_include_pad: int = 0, **attrs: object
 ) -> np.ndarray:
-    geometry = window(x.shape[2:], kernel_shape, attrs)
+    geometry = window(x.shape[2:], kernel_shape, {"ceil_mode": ceil_mode, **attrs})
     total = _pooled(np.add, widened(x), geometry, 0)
     counts = np.ones((), total.dtype, like=x)
     for axis, size in enumerate(x.shape[2:]):

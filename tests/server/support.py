@@ -57,7 +57,7 @@ class ServerProcess:
             self.url = f"http://{self.http}"
             if wait_ready:
                 verdict = self.wait_for_log("ready", "serving the other models")
-                assert verdict["message"] == "ready", self.log
+                assert verdict["message"] == "ready", self._text()
         except BaseException:
             self.stop()
             raise
@@ -67,13 +67,16 @@ class ServerProcess:
             for line in lines:
                 self.log.append(json.loads(line) if line.startswith("{") else {"message": line})
 
+    def _text(self):
+        return "\n".join(f"{record['message'].rstrip()} {record.get('exception', '')}" for record in self.log)
+
     def wait_for_log(self, *beginnings):
         """Return the first record whose message starts with one of `beginnings`."""
 
         def find():
             running = self._reader.is_alive()
             found = next((record for record in self.log if record["message"].startswith(beginnings)), None)
-            assert found or running, f"the server exited: {self.log}"
+            assert found or running, f"the server exited:\n{self._text()}"
             return found
 
         return wait_until(find, f"{beginnings} in the log")

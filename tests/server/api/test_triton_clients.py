@@ -248,6 +248,7 @@ def test_a_stream_answers_in_order_and_outlives_a_failure(server):
         if number == 5:
             assert isinstance(reply, InferenceServerException)
             continue
+        assert not isinstance(reply, Exception), str(reply)
         response = reply.get_response()
         assert response.id == str(number) and response.parameters["triton_final_response"].bool_param
         assert reply.as_numpy("value")[0] == 10 * (1 + number % 3)

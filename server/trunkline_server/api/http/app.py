@@ -1,6 +1,6 @@
 """The FastAPI application: every HTTP route, with its OpenAPI description."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
@@ -10,15 +10,15 @@ from trunkline.version import __version__
 from trunkline_server.api import tensors
 from trunkline_server.api.core import Core
 from trunkline_server.api.http import schemas
-from trunkline_server.api.http.bodies import as_response, body_schema, read_body
 from trunkline_server.api.http.examples import add_model_examples
 from trunkline_server.api.http.infer import infer
 from trunkline_server.api.http.messages import HttpRequest, error_reply, refusal
+from trunkline_server.api.http.routing import as_response, body_schema, read_body, route
+from trunkline_server.api.http.text import text_router
 from trunkline_server.errors import ServerError, Unsupported, as_server_error
 
 _MODEL = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _REPOSITORY = ("/v2/repository", "/v2/repository/{repository}")
-Endpoint = TypeVar("Endpoint")
 
 
 def create_app(core: Core) -> FastAPI:
@@ -32,7 +32,7 @@ def create_app(core: Core) -> FastAPI:
     )
     app.add_exception_handler(ServerError, _server_error)
     app.add_exception_handler(HTTPException, _routing_error)
-    for router in (_health(core), _models(core), _repository(core), _refusals()):
+    for router in (_health(core), _models(core), text_router(core), _repository(core), _refusals()):
         app.include_router(router)
     app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
     add_model_examples(app, core.repository)
@@ -57,18 +57,6 @@ def _verdict(key: str, value: bool) -> Response:
 
 def _version(request: Request) -> str:
     return request.path_params.get("version", "")
-
-
-def _route(router: APIRouter, method: str, prefixes: tuple[str, str], suffix: str = "", **options: Any) -> Any:
-    """Register an endpoint under a plain prefix, which the docs show, and under its longer variant."""
-
-    def register(endpoint: Endpoint) -> Endpoint:
-        for prefix in prefixes:
-            listed = prefix == prefixes[0]
-            router.api_route(prefix + suffix, methods=[method], include_in_schema=listed, **options)(endpoint)
-        return endpoint
-
-    return register
 
 
 def _health(core: Core) -> APIRouter:
@@ -105,26 +93,26 @@ def _models(core: Core) -> APIRouter:
         """Cumulative counts and durations for every model."""
         return JSONResponse(await core.statistics("", ""))
 
-    @_route(router, "GET", _MODEL)
+    @route(router, "GET", _MODEL)
     async def model_metadata(name: str, request: Request) -> Response:
         """Inputs and outputs. On this and the routes below, `/versions/N` after the name picks a version."""
         return JSONResponse(await core.model_metadata(name, _version(request)))
 
-    @_route(router, "GET", _MODEL, "/ready")
+    @route(router, "GET", _MODEL, "/ready")
     async def model_ready(name: str, request: Request) -> Response:
         return _verdict("ready", core.model_ready(name, _version(request)))
 
-    @_route(router, "GET", _MODEL, "/config")
+    @route(router, "GET", _MODEL, "/config")
     async def model_config(name: str, request: Request) -> Response:
         """The model's settings in the form of Triton's ModelConfig."""
         return JSONResponse(await core.model_config(name, _version(request)))
 
-    @_route(router, "GET", _MODEL, "/stats")
+    @route(router, "GET", _MODEL, "/stats")
     async def model_statistics(name: str, request: Request) -> Response:
         return JSONResponse(await core.statistics(name, _version(request)))
 
     # `HttpFront` takes a short cut to `infer`. This route serves an application that is mounted in another server.
-    @_route(router, "POST", _MODEL, "/infer", response_model=schemas.InferReply, **body_schema(schemas.InferBody))
+    @route(router, "POST", _MODEL, "/infer", response_model=schemas.InferReply, **body_schema(schemas.InferBody))
     async def model_infer(name: str, request: Request) -> Response:
         """Run the model. For binary tensors, set the header `Inference-Header-Content-Length`."""
         http = HttpRequest(b"POST", b"", dict(request.headers.raw), await request.body())
@@ -136,18 +124,18 @@ def _models(core: Core) -> APIRouter:
 def _repository(core: Core) -> APIRouter:
     router = APIRouter(tags=["repository"])
 
-    @_route(router, "POST", _REPOSITORY, "/index", **body_schema(schemas.IndexBody))
+    @route(router, "POST", _REPOSITORY, "/index", **body_schema(schemas.IndexBody))
     async def repository_index(request: Request) -> Response:
         """Every model, loaded or not, with its state."""
         return JSONResponse(core.index((await read_body(request, schemas.IndexBody)).ready))
 
-    @_route(router, "POST", _REPOSITORY, "/models/{name}/load", **body_schema(schemas.ControlBody))
+    @route(router, "POST", _REPOSITORY, "/models/{name}/load", **body_schema(schemas.ControlBody))
     async def load_model(name: str, request: Request) -> dict[str, Any]:
         """Load or reload a model. Needs `--model-control-mode explicit`."""
         await core.load(name, (await read_body(request, schemas.ControlBody)).parameters)
         return {"name": name, "load": True}
 
-    @_route(router, "POST", _REPOSITORY, "/models/{name}/unload", **body_schema(schemas.ControlBody))
+    @route(router, "POST", _REPOSITORY, "/models/{name}/unload", **body_schema(schemas.ControlBody))
     async def unload_model(name: str, request: Request) -> dict[str, Any]:
         """Unload a model once its accepted requests finish. Needs `--model-control-mode explicit`."""
         await core.unload(name, (await read_body(request, schemas.ControlBody)).parameters)

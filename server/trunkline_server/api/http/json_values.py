@@ -5,6 +5,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 import orjson
 
 from trunkline_server.api.tensors import MAX_RANK, Buffer, does_not_fit, narrow, shown, wrong_count
-from trunkline_server.errors import InvalidRequest
+from trunkline_server.errors import InvalidRequest, TooLarge
 from trunkline_server.request import DTYPES
 
+MAX_VALUES = 1 << 21
+"""Each value becomes a Python object, of up to thirty times the size of its text."""
 PIECE = 4096
 """The most elements to encode without letting other callers in: about 0.15 ms."""
 
@@ -30,6 +33,8 @@ _EXACT_IN_A_DOUBLE = 1 << 53
 
 
 def parse(text: Buffer) -> Any:
+    if len(text) > MAX_VALUES and sum(map(bytes(text).count, b",[{")) > MAX_VALUES:
+        raise TooLarge(f"apart from arrays of numbers, a request's JSON may have {MAX_VALUES} commas and brackets")
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -96,6 +101,11 @@ def is_integral(dtype: np.dtype) -> bool:
     return dtype.kind in "iub"
 
 
+@cache
+def integer_bounds(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def convert_one(name: str, dtype: np.dtype, index: int, value: Any) -> str | int | float:
     """One element as a Python value of its datatype's kind."""
     kind = type(value)
@@ -103,7 +113,7 @@ def convert_one(name: str, dtype: np.dtype, index: int, value: Any) -> str | int
         if kind is str:
             return value
     elif is_integral(dtype):
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = integer_bounds(dtype)
         whole = kind in (int, bool) or (kind is float and value.is_integer() and abs(value) < _EXACT_IN_A_DOUBLE)
         if whole and low <= value <= high:
             return int(value)

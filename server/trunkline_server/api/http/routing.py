@@ -1,8 +1,8 @@
-"""Request and response bodies for FastAPI routes."""
+"""What the FastAPI routes share."""
 
 from typing import Any, TypeVar
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from trunkline_server.api.http import json_values
@@ -11,6 +11,19 @@ from trunkline_server.errors import InvalidRequest
 from trunkline_server.settings import explain
 
 Body = TypeVar("Body", bound=BaseModel)
+Endpoint = TypeVar("Endpoint")
+
+
+def route(router: APIRouter, method: str, prefixes: tuple[str, str], suffix: str = "", **options: Any) -> Any:
+    """Register an endpoint under a plain prefix, which the docs show, and under its longer variant."""
+
+    def register(endpoint: Endpoint) -> Endpoint:
+        for prefix in prefixes:
+            listed = prefix == prefixes[0]
+            router.api_route(prefix + suffix, methods=[method], include_in_schema=listed, **options)(endpoint)
+        return endpoint
+
+    return register
 
 
 async def read_body(request: Request, kind: type[Body]) -> Body:

@@ -1,0 +1,1 @@
+"""Text in, answers out: embeddings, reranking and classification for models that have a tokenizer."""

@@ -152,3 +152,8 @@ def test_membership(dtype, seed):
     for generated_kernels in (False, True):
         (y,) = run(load(one_node("TreeEnsemble", [x], version=5, n_targets=1, **attrs), generated_kernels), x)
         np.testing.assert_array_equal(y, expected.astype(dtype)[:, None], strict=True)
+
+
+def test_trees_that_are_only_leaves(rng):
+    x = rng.choice(EDGES, (20, 5))
+    assert_matches_peer(regressor(x, random_trees(rng, "target", branches=0)), x)

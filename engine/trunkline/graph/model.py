@@ -58,10 +58,12 @@ def load(
     source: str | os.PathLike[str] | bytes,
     supplied: Mapping[str, np.ndarray] | None = None,
     external_data_root: Path | None = None,
+    external_data_folder: Path | None = None,
 ) -> Model:
     """`supplied` tensors replace the file's initializers of the same name, before anything is computed from them."""
     if isinstance(source, bytes):
-        return _load(io.BytesIO(source), TensorReader(), supplied or {})
+        reader = TensorReader(external_data_folder and external_data_folder / "model.onnx", external_data_root)
+        return _load(io.BytesIO(source), reader, supplied or {})
     path = Path(source).absolute()
     try:
         with path.open("rb") as file:

@@ -1,7 +1,8 @@
 """Builds graphs. Every node that goes in is lowered, typed, folded if constant, merged with its twin and rewritten."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -92,20 +93,26 @@ class Builder:
         became.update(
             (value, self.constant(value.weight)) for value in graph.uses if value.weight and value not in became
         )
-        outer = self._context
-        with self.facts.in_force():
-            for node in graph.nodes:
-                self._context = node if node.name or not outer.name else outer
-                copy = replace(
-                    node, inputs=tuple(value and became[value] for value in node.inputs), name=self._context.name
-                )
-                for old, new in zip(node.outputs, self._add(copy, keep_types)):
-                    became[old] = new
-                    self._uses[new] += graph.uses[old]
-                    # A node that dissolves into its own input no longer reads it.
-                    self._uses[new] -= new in copy.inputs
-        self._context = outer
+        for node in graph.nodes:
+            with self.standing_for(node):
+                inputs_now = tuple(value and became[value] for value in node.inputs)
+                results = self._add(replace(node, inputs=inputs_now, name=self._context.name), keep_types)
+            for old, new in zip(node.outputs, results):
+                became[old] = new
+                # A node that dissolves into its own input no longer reads it.
+                self._uses[new] += graph.uses[old] - (new in inputs_now)
         return became
+
+    @contextmanager
+    def standing_for(self, node: Node) -> Iterator[None]:
+        """What is built here takes the node's name, for errors and profiles, and its priority."""
+        outer = self._context
+        self._context = node if node.name or not outer.name else outer
+        try:
+            with self.facts.in_force():
+                yield
+        finally:
+            self._context = outer
 
     def _operand(self, operand: Operand, inputs: Sequence[Operand]) -> Value | None:
         if operand is None or isinstance(operand, Value):

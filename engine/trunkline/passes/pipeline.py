@@ -11,11 +11,13 @@ from trunkline.graph import OPAQUE, UNKNOWN, Dim, Graph, Type
 from trunkline.graph.facts import Facts
 from trunkline.graph.model import Port
 from trunkline.ops.builder import Builder
-from trunkline.passes import algebra, attention, views
-from trunkline.passes.rewrite import Rules, rewrite
+from trunkline.passes import algebra, attention, indices, views
+from trunkline.passes.dead_rows import remove_dead_rows
+from trunkline.passes.rewrite import rewrite
 
 # Quantised weights stay small until the rules that want them as integers have run.
 _FOLDED_LAST = {"DequantizeLinear"}
+_SIMPLIFY = algebra.RULES + views.RULES + indices.RULES
 
 
 class Pattern(NamedTuple):
@@ -56,7 +58,7 @@ def specialise(graph: Graph, signature: Signature, *, optimise: bool = True, exa
     while True:
         known = Facts(speculate=True)
         types = _input_types(signature, known)
-        rules = algebra.RULES + views.RULES if optimise else None
+        rules = _SIMPLIFY if optimise else None
         builder = Builder(known, rules, unfolded=_FOLDED_LAST, data_decides_sizes=not exact)
         result = rewrite(graph, builder, types)
         unified = _unify(signature, types, known)
@@ -67,13 +69,13 @@ def specialise(graph: Graph, signature: Signature, *, optimise: bool = True, exa
 
 def fuse(specialised: Specialised, *, optimise: bool = True) -> Specialised:
     """Replaces patterns whose algorithm changes when they are seen whole."""
-    graph, declined = specialised.graph, list(specialised.declined)
-    stages: list[Rules] = [attention.RULES + views.RULES] if optimise else []
-    for rules in [*stages, Rules()]:
-        builder = Builder(specialised.facts, rules, unfolded=_FOLDED_LAST if rules else ())
+    graph, known = specialised.graph, specialised.facts
+    builder = Builder(known, attention.RULES + _SIMPLIFY, unfolded=_FOLDED_LAST)
+    if optimise:
         graph = rewrite(graph, builder)
-        declined += builder.declined
-    return Specialised(graph, specialised.facts, declined)
+        with known.in_force():
+            graph = remove_dead_rows(graph, builder)
+    return Specialised(rewrite(graph, Builder(known)), known, specialised.declined + builder.declined)
 
 
 def _input_types(signature: Signature, known: Facts, share_names: bool = True) -> list[Type]:

@@ -1,9 +1,10 @@
 """The one driver for all rewrites: rebuild the graph through a `Builder` that holds the rules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from trunkline.graph import Graph, Type
-from trunkline.graph.ir import placeholder
+from trunkline.graph import Graph, Node, Type, Value
+from trunkline.graph.ir import ancestors, placeholder
 from trunkline.ops.builder import Builder, Rule
 
 
@@ -31,3 +32,21 @@ def rewrite(graph: Graph, builder: Builder, input_types: Sequence[Type] | None =
     alive = {*rebuilt.nodes, *(value.node for value in (*inputs, *rebuilt.uses))}
     names = {name: became[value] for name, value in graph.names.items() if value in became}
     return Graph(inputs, rebuilt.outputs, {name: value for name, value in names.items() if value.node in alive})
+
+
+def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
+    """Each replacement has its value's type, and may be built on any earlier values, even ones that are replaced too."""
+    became = {value: value for value in graph.inputs}
+
+    def copy(node: Node) -> None:
+        inputs = tuple(value and became.get(value, value) for value in node.inputs)
+        became.update(zip(node.outputs, (node if inputs == node.inputs else replace(node, inputs=inputs)).outputs))
+
+    for node in graph.nodes:
+        copy(node)
+        for value in node.outputs:
+            if new := replacements.get(value):
+                for added in ancestors([new], became):
+                    copy(added)
+                became[value] = became.get(new, new)
+    return Graph(graph.inputs, [became.get(value, value) for value in graph.outputs])

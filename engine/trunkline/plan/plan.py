@@ -44,7 +44,8 @@ class Plan:
         bound: set[str] = set()
         guards = set(known.guards)
         self.accepts = Check(graph.inputs, bound, guards).passes
-        steps = list(_steps(graph, known, settings, runner_for))
+        with known.in_force():
+            steps = list(_steps(graph, known, settings, runner_for))
         checks = {step: Check(step.outputs, bound, guards) for step in steps if not step.makes_new_arrays}
         self.steps = _needed(steps, graph.outputs, {step for step, check in checks.items() if check.reads})
         self._lay_out(graph, checks)

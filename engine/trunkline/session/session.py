@@ -164,8 +164,9 @@ def _canonical(source: str | os.PathLike[str] | bytes | Model, options: SessionO
     if isinstance(source, Model):
         model = source
     else:
-        root = options.config.get("trunkline.external_data_root")
-        model = load(source, options.initializers, Path(root) if root else None)
+        keys = "trunkline.external_data_root", "session.model_external_initializers_file_folder_path"
+        root, folder = (Path(options.config[key]) if options.config.get(key) else None for key in keys)
+        model = load(source, options.initializers, root, folder)
         require_operators(model.graph)
     # An input declared without dimensions may be given some, so the canonical graph must not count on its rank.
     signature = signature_of([replace(port, dims=port.dims or None) for port in model.inputs])

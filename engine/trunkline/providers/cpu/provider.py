@@ -1,13 +1,76 @@
-from trunkline.graph import Graph, Node
+"""The CPU provider."""
+
+import numpy as np
+
+from trunkline.graph import Graph, Node, Unknown
 from trunkline.graph.facts import Facts
+from trunkline.ops.builder import Builder
+from trunkline.ops.reductions import reduced_axes
+from trunkline.ops.slicing import slice_ranges
+from trunkline.passes import primitives
+from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
+from trunkline.passes.rewrite import rewrite
 from trunkline.providers import Provider, Step
+from trunkline.providers.cpu.jit import BOOL, F32, current_target
+from trunkline.providers.cpu.kernels.elements import FLOATING, TRANSCENDENTAL
+from trunkline.providers.cpu.lowering.registry import NATIVE, CpuLowering
+from trunkline.providers.cpu.segment import Segment
+from trunkline.providers.lowering import view_rule
+from trunkline.providers.strided import Buffer
+
+_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
 
 class CpuProvider(Provider):
     name = "CPUExecutionProvider"
 
     def claims(self, node: Node) -> bool:
-        return False
+        if any(value.dtype not in _DTYPES or 0 in value.shape for value in (*node.operands, *node.outputs)):
+            return False
+        try:
+            if node.kind == "Slice":
+                slice_ranges(node)
+            return bool(view_rule(node)) or _fuses(node) or (node.kind in NATIVE and NATIVE[node.kind].claims(node))
+        except Unknown:
+            return False
 
     def compile(self, part: Graph, known: Facts) -> Step | None:
-        return None
+        if all(map(view_rule, part.nodes)):
+            return None  # NumPy makes views without copying
+        graph = rewrite(part, Builder(known, primitives.RULES))
+        low = CpuLowering(graph, current_target())
+        for work in groups(graph, [kind for kind, entry in NATIVE.items() if entry.takes_epilogue]):
+            _lower(low, work)
+        outputs = dict(zip(part.outputs, low.output_buffers()))
+        read = {each for launch in low.launches for each in launch.arguments if isinstance(each, Buffer)}
+        inputs = {value: buffer for value, buffer in zip(part.inputs, low.input_buffers) if buffer in read}
+        return Segment(part.nodes, inputs, outputs, low.launches, low.tilings)
+
+
+def _lower(low: CpuLowering, work: Group | Node) -> None:
+    if isinstance(work, Group):
+        low.nodes = [work.anchor, *work.nodes] if work.anchor else work.nodes
+        NATIVE[work.anchor.kind].lower(low, work) if work.anchor else low.fused(work)
+        return
+    low.nodes = [work]
+    if rule := view_rule(work):
+        low.views[work.output] = rule(low, work)
+    else:
+        NATIVE[work.kind].lower(low, work)
+
+
+def _fuses(node: Node) -> bool:
+    """Whether the node is, or `primitives` turns it into, elementwise operators and reductions."""
+    if not node.operands:
+        return False
+    kind, dtype = node.kind, node.operands[0].dtype
+    if kind in TRANSCENDENTAL or kind in ("Softmax", "LogSoftmax"):
+        return dtype == F32
+    if kind == "Pow":
+        return primitives.simple_exponent(node) is not None
+    if kind in ("ArgMax", "ArgMin"):
+        return dtype != BOOL and primitives.has_arg_expansion(node)
+    if kind in REDUCTIONS:
+        reduced_axes(node)
+        return dtype.kind == "f" or (dtype != BOOL and kind != "ReduceMean")
+    return dtype.kind == "f" if kind in FLOATING else kind in ELEMENTWISE

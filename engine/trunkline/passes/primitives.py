@@ -1,0 +1,83 @@
+"""Spells out, in the few operators that fuse, those that were kept whole for the sake of patterns."""
+
+import numpy as np
+
+from trunkline.graph import Node, Value
+from trunkline.ops.builder import Builder
+from trunkline.ops.reductions import reduced_axes
+from trunkline.passes.fusion import REDUCTIONS
+from trunkline.passes.rewrite import Rules
+
+RULES = Rules()
+_LONGEST_ARG_AXIS = 1 << 20
+_LARGEST_EXPONENT = 8
+
+
+@RULES.on("Softmax", "LogSoftmax")
+def softmax(g: Builder, node: Node) -> Value:
+    x, axes = node.input(0), [node.attrs["axis"]]
+    shifted = g.op("Sub", x, g.op("ReduceMax", x, axes))
+    weights = g.op("Exp", shifted)
+    if node.op == "Softmax":
+        return g.op("Div", weights, g.op("ReduceSum", weights, axes))
+    # One peak's weight of 1 is left out of the sum, so that a result near 0 keeps its digits.
+    peak = g.op("Equal", shifted, 0.0)
+    other_peaks = g.op("Sub", g.op("ReduceSum", g.cast(peak, x.dtype), axes), 1.0)
+    rest = g.op("Add", g.op("ReduceSum", g.op("Where", peak, 0.0, weights), axes), other_peaks)
+    return g.op("Sub", shifted, g.op("Log1p", rest))
+
+
+@RULES.on(*REDUCTIONS)
+def keep_reduced_axes(g: Builder, node: Node) -> Value | None:
+    if not (axes := reduced_axes(node)):
+        return node.input(0)
+    if node.attrs["keepdims"]:
+        return None
+    return g.op("Squeeze", g.op(node.op, node.input(0), list(axes)), list(axes))
+
+
+def has_arg_expansion(node: Node) -> bool:
+    size = node.input(0).shape[reduced_axes(node)[0]]
+    return isinstance(size, int) and size <= _LONGEST_ARG_AXIS
+
+
+@RULES.on("ArgMax", "ArgMin")
+def position_of_extreme(g: Builder, node: Node) -> Value:
+    """The first or last position that holds the extreme. As in NumPy, a NaN is the extreme."""
+    x, (axis,), last = node.input(0), reduced_axes(node), node.attrs["select_last_index"]
+    size = int(x.shape[axis])
+    hit = g.op("Equal", x, g.op("ReduceMax" if node.op == "ArgMax" else "ReduceMin", x, [axis]))
+    if x.dtype.kind == "f":
+        hit = g.op("Or", hit, g.op("IsNaN", x))
+    positions = np.arange(size, dtype=np.int32).reshape([size] + [1] * (x.rank - 1 - axis))
+    candidates = g.op("Where", hit, positions, np.int32(0 if last else size - 1))
+    found = g.cast(g.op("ReduceMax" if last else "ReduceMin", candidates, [axis]), np.int64)
+    return found if node.attrs["keepdims"] else g.op("Squeeze", found, [axis])
+
+
+def simple_exponent(node: Node) -> float | None:
+    """The exponent of a Pow that multiplications, or a square root, can stand in for."""
+    base, power = node.operands
+    if not power.weight or power.size != 1 or power.rank > base.rank or base.dtype.kind != "f":
+        return None
+    exponent = float(power.array.item())
+    whole = exponent.is_integer() and 1 <= abs(exponent) <= _LARGEST_EXPONENT
+    return exponent if whole or abs(exponent) == 0.5 else None
+
+
+@RULES.on("Pow")
+def power(g: Builder, node: Node) -> Value:
+    base, exponent = node.input(0), simple_exponent(node)
+    assert exponent is not None
+    result = g.op("Sqrt", base) if abs(exponent) == 0.5 else base
+    for _ in range(1, int(abs(exponent))):
+        result = g.op("Mul", result, base)
+    return result if exponent > 0 else g.op("Div", 1.0, result)
+
+
+@RULES.on("Conv")
+def bias_as_epilogue(g: Builder, node: Node) -> Value | None:
+    if (bias := node.optional(2)) is None:
+        return None
+    per_channel = g.op("Reshape", bias, [-1] + [1] * (node.output.rank - 2))
+    return g.op("Add", g.op("Conv", *node.inputs[:2], **node.attrs), per_channel)

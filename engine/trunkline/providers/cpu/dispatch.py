@@ -1,0 +1,164 @@
+"""The generated code that runs a table of kernels on several threads.
+
+The thread that calls in leads the job: it opens one step at a time by raising `limit`, and works on it too. Any thread
+takes a tile by advancing `next` with compare-and-swap. Both counters only ever grow and jobs are never freed, so a
+worker that was descheduled at any point can do no harm, and nobody waits for a worker that holds no tile.
+"""
+
+from enum import IntEnum
+
+from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val
+
+MOST_WORKERS, MOST_JOBS = 255, 64
+WORKER_WORDS, JOB_WORDS = 16, 64
+_SPINS_BEFORE_YIELDING = 4096
+
+
+class Board(IntEnum):
+    """Words of the pool's one board, which its workers and then its jobs follow."""
+
+    WORKERS, JOBS, SPINS, ACQUIRE, RELEASE, YIELD = range(6)
+    FIRST_WORKER = 16
+    FIRST_JOB = 16 + MOST_WORKERS * WORKER_WORDS
+
+
+class Worker(IntEnum):
+    ASLEEP, LOCK = range(2)
+
+
+class Job(IntEnum):
+    """What different threads write lies on different pairs of cache lines."""
+
+    NEXT = 0
+    LIMIT, FIRST, FUNCTION, ARGUMENTS, HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA = range(16, 26)
+    DONE = 32
+    ERROR, STEP, TILE, BOARD, INDEX = range(48, 53)
+
+
+class Table(IntEnum):
+    """A table's header. The offsets of the arena's slots follow it, then the steps, then their arguments."""
+
+    STEPS, ARRAYS, CONSTANTS, CONSTANT_COUNT, SLOTS, HELPERS, SCRATCH, SCRATCH_BYTES, HEADER_WORDS = range(9)
+
+
+class Entry(IntEnum):
+    FUNCTION, TILES, ARGUMENTS, WORDS = range(4)
+
+
+class Outcome(IntEnum):
+    DONE, INTERRUPTED, FAILED = range(3)
+
+
+def leader(target: Target) -> Function:
+    """(job, table, tuple of arrays, flag) -> Outcome. It starts from the job's STEP and TILE."""
+    f = Function(target, 4)
+    job, table, arrays, flag = (f.at(parameter, I64) for parameter in f.parameters)
+    board = f.at(job[Job.BOARD], I64)
+    _set_up(f, job, board, table, arrays)
+    tile = f.variable(job[Job.TILE])
+    with f.loop(job[Job.STEP], table[Table.STEPS]) as step:
+        entry = table + Table.HEADER_WORDS + table[Table.SLOTS] + step * Entry.WORDS
+        function, tiles, arguments = entry[Entry.FUNCTION], entry[Entry.TILES], table + entry[Entry.ARGUMENTS]
+        with f.when((job[Job.HELPERS] > 0) & (tiles - tile.value > 1)):
+            job[Job.FUNCTION], job[Job.ARGUMENTS] = function, arguments.address()
+            tile.value = _share(f, job, board, flag, tile.value, tiles)
+        with f.while_(lambda: (tile.value < tiles) & flag.atomic_load().equals(0) & job[Job.ERROR].equals(0)):
+            job[Job.ERROR] = f.call(function, arguments, job[Job.ARENA], tile.value, job[Job.SCRATCH])
+            tile.value += 1
+        failed = job[Job.ERROR].differs(0)
+        with f.when(failed | (tile.value < tiles)):
+            job[Job.STEP], job[Job.TILE] = step, tile.value
+            f.leave(failed.select(Outcome.FAILED, Outcome.INTERRUPTED))
+        tile.value = 0
+    job[Job.STEP] = job[Job.TILE] = 0
+    return f
+
+
+def _set_up(f: Function, job: Pointer, board: Pointer, table: Pointer, arrays: Pointer) -> None:
+    """Writes each buffer's address at the start of the arena, and picks the workers that may help."""
+    arena, items = job[Job.ARENA], arrays + tuple.__basicsize__ // 8
+    bases = f.at(arena, I64)
+    with f.loop(0, table[Table.ARRAYS]) as index:
+        bases[index] = f.at(items[index], I64)[object.__basicsize__ // 8]  # PyArray_DATA, fixed by NumPy's ABI
+    bases += table[Table.ARRAYS]
+    with f.loop(0, table[Table.SLOTS]) as index:
+        bases[index] = arena + table[index + Table.HEADER_WORDS]
+    bases += table[Table.SLOTS]
+    with f.loop(0, table[Table.CONSTANT_COUNT]) as index:
+        bases[index] = f.at(table[Table.CONSTANTS], I64)[index]
+    workers = board[Board.WORKERS]
+    helpers = (job[Job.INDEX] < MOST_JOBS).select(table[Table.HELPERS].at_most(workers), 0)
+    job[Job.SCRATCH], job[Job.SCRATCH_BYTES] = arena + table[Table.SCRATCH], table[Table.SCRATCH_BYTES]
+    # Jobs that run side by side look to different workers.
+    job[Job.HELPERS], job[Job.WORKERS], job[Job.WINDOW] = (
+        helpers,
+        workers,
+        job[Job.INDEX] * helpers % workers.at_least(1),
+    )
+
+
+def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, first_tile: Val, tiles: Val) -> Val:
+    """Runs a step with the workers. Returns the first tile that nobody ran, which is `tiles` unless interrupted."""
+    first = job[Job.LIMIT] - first_tile
+    limit = first + tiles
+    job[Job.FIRST] = first
+    (job + Job.LIMIT).atomic("xchg", limit)
+    with f.loop(0, job[Job.HELPERS].at_most(tiles - 1)) as helper:
+        worker = board + Board.FIRST_WORKER + (job[Job.WINDOW] + helper) % job[Job.WORKERS] * WORKER_WORDS
+        asleep = worker + Worker.ASLEEP
+        with f.when(asleep.atomic_load().differs(0)), f.when(asleep.atomic("xchg", 0).differs(0)):
+            f.call(board[Board.RELEASE], worker[Worker.LOCK])
+    ticket = f.variable((job + Job.NEXT).atomic_load())
+    with f.while_(lambda: (ticket.value < limit) & flag.atomic_load().equals(0)):
+        _try_tile(f, job, ticket.value, f.const(0))
+        ticket.value = (job + Job.NEXT).atomic_load()
+    with f.when(ticket.value < limit):
+        ticket.value = (job + Job.NEXT).atomic("xchg", limit)
+        (job + Job.DONE).atomic("add", limit - ticket.value)
+    spins = f.variable(0)
+    with f.while_(lambda: (job + Job.DONE).atomic_load() < limit):
+        f.relax()
+        spins.value += 1
+        with f.when(spins.value > _SPINS_BEFORE_YIELDING):
+            f.call(board[Board.YIELD])  # the last tile's thread may be waiting for this core
+    return ticket.value - first
+
+
+def _try_tile(f: Function, job: Pointer, ticket: Val, participant: Val) -> None:
+    # A ticket keeps its step open, so the job's fields cannot change under its holder.
+    with f.when((job + Job.NEXT).compare_and_swap(ticket, ticket + 1)):
+        scratch = job[Job.SCRATCH] + participant * job[Job.SCRATCH_BYTES]
+        error = f.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.ARENA], ticket - job[Job.FIRST], scratch)
+        with f.when(error.differs(0)):
+            job[Job.ERROR] = error
+        (job + Job.DONE).atomic("add", 1)
+
+
+def worker(target: Target) -> Function:
+    """(board, index). Never returns: it spins briefly when there is no work, then sleeps on its lock."""
+    f = Function(target, 2)
+    board, index = f.at(f.parameters[0], I64), f.parameters[1]
+    own = board + Board.FIRST_WORKER + index * WORKER_WORDS
+    idle, announced = f.variable(0), f.variable(0)
+    with f.while_(lambda: index >= 0):
+        idle.value += 1
+        with f.loop(0, (board + Board.JOBS).atomic_load()) as position:
+            job = board + Board.FIRST_JOB + position * JOB_WORDS
+            ticket = (job + Job.NEXT).atomic_load()
+            with f.when(ticket < (job + Job.LIMIT).atomic_load()):
+                workers, behind = job[Job.WORKERS], index - job[Job.WINDOW]
+                rank = (behind < 0).select(behind + workers, behind)
+                with f.when((index < workers) & (rank < job[Job.HELPERS])):
+                    _try_tile(f, job, ticket, rank + 1)
+                    idle.value = 0
+        with f.when(idle.value > 0):
+            f.relax()
+        with f.when(idle.value > (board + Board.SPINS).atomic_load()):
+            # It says that it sleeps, looks for work once more, and only then sleeps: no wake-up is lost.
+            with f.when(announced.value.differs(0)):
+                f.call(board[Board.ACQUIRE], own[Worker.LOCK], 1)
+                idle.value = 0
+            with f.when(announced.value.equals(0)):
+                (own + Worker.ASLEEP).atomic("xchg", 1)
+            announced.value ^= 1
+    return f

@@ -1,0 +1,1 @@
+"""The generated kernels. Each is a function that writes its code into a `Kernel`."""

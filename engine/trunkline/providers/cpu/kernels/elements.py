@@ -1,0 +1,93 @@
+"""Evaluates a fused expression on vectors."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+
+from trunkline.providers.cpu.jit import Val
+from trunkline.providers.cpu.kernel import Kernel
+from trunkline.providers.cpu.kernels import functions
+from trunkline.providers.terms import Term
+
+
+def _keeping_nan(pick: Callable[[Val, Val], Val]) -> Callable[..., Val]:
+    def pair(a: Val, b: Val) -> Val:
+        if a.known is not None:
+            a, b = b, a
+        could_be_nan = b.dtype.kind == "f" and (b.known is None or b.known != b.known)
+        return b.differs(b).select(b, pick(a, b)) if could_be_nan else pick(a, b)
+
+    return lambda *values: reduce(pair, values)
+
+
+TRANSCENDENTAL: dict[str, Callable[[Val], Val]] = {
+    "Erf": functions.erf,
+    "Exp": functions.exp,
+    "Log": functions.log,
+    "Log1p": functions.log1p,
+    "Sigmoid": functions.sigmoid,
+    "Tanh": functions.tanh,
+}
+"""For float32 only."""
+
+FLOATING: dict[str, Callable[..., Val]] = {
+    "Ceil": lambda x: x.apply("ceil"),
+    "Div": operator.truediv,
+    "Floor": lambda x: x.apply("floor"),
+    "IsNaN": lambda x: x.differs(x),
+    "Round": lambda x: x.apply("roundeven"),
+    "Sqrt": lambda x: x.apply("sqrt"),
+}
+
+OPERATIONS: dict[str, Callable[..., Val]] = {
+    **TRANSCENDENTAL,
+    **FLOATING,
+    "Abs": abs,
+    "Add": operator.add,
+    "And": operator.and_,
+    "Equal": Val.equals,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Max": _keeping_nan(Val.at_least),
+    "Min": _keeping_nan(Val.at_most),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Or": operator.or_,
+    "Sign": lambda x: (x > 0).select(1, (x < 0).select(-1 if x.dtype.kind != "u" else x, x)),
+    "Sub": operator.sub,
+    "Where": Val.select,
+    "Xor": operator.xor,
+}
+
+
+def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val], load: Callable[[Term], Val]) -> dict[Term, Val]:
+    """`known`, with `result` and all that it needs. `load` gives the operands and the anchor."""
+    values = dict(known)
+    for term in result.walk(known):
+        args = [values[arg] for arg in term.args]
+        if term.op == "Number":
+            values[term] = k.const(term.number, term.dtype)
+        elif term.op == "Size":
+            values[term] = k.size(term.number).to(term.dtype)
+        elif term.op == "Cast":
+            values[term] = args[0].to(term.dtype)
+        else:
+            values[term] = OPERATIONS[term.op](*args) if args else load(term)
+    return values
+
+
+def cost(result: Term) -> int:
+    """About the cycles for one vector."""
+    return sum(8 if term.op in TRANSCENDENTAL else 2 if term.op == "Load" else 1 for term in result.walk())
+
+
+def fold(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """Combines all the lanes into one."""
+    if vector.lanes == 1:
+        return vector
+    half = vector.lanes // 2
+    folded = fold(combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))), combine)
+    return combine(folded, vector.lane(2 * half)) if vector.lanes % 2 else folded

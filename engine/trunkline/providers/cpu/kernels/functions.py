@@ -1,0 +1,87 @@
+"""Transcendental functions of float32 vectors, each within about 4e-7 of the true value, relatively.
+
+The coefficients are weighted least-squares fits, iterated toward the smallest worst relative error.
+"""
+
+import math
+from collections.abc import Sequence
+
+from trunkline.providers.cpu.jit import F32, I32, Val
+
+_EXP = (1.0, 1.0, 0.499999885, 0.166665177, 0.0416695474, 0.00836900906, 0.00137510915)
+_ERF_ABOVE = (1.12837915, 0.190406961, 0.0527487931, 0.00376563939, 0.00028488344, 2.05008622e-06)
+_ERF_BELOW = (1.0, 0.502076516, 0.11410932, 0.0149692614, 0.00116254134, 3.80917414e-05)
+_TANH_ABOVE = (0.999999979, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08)
+_TANH_BELOW = (1.0, 0.467143426, 0.0258769882, 0.000328563729, 7.77657126e-07)
+_LN2_HEAD = 0.693359375  # so few bits that its product with an exponent is exact
+_LN2_TAIL = math.log(2) - _LN2_HEAD
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def exp(x: Val) -> Val:
+    fraction, power = _exp_parts(x.at_least(-104.0).at_most(89.0))
+    half = power >> 1  # in two factors, to reach infinity and the denormals
+    return fraction * _two_to(half) * _two_to(power - half)
+
+
+def exp_of_nonpositive(x: Val) -> Val:
+    """Quicker, and gives 0 in place of denormals, which would slow the arithmetic after it."""
+    fraction, power = _exp_parts(x)
+    return (x < -80.0).select(0.0, fraction * _two_to(power))
+
+
+def sigmoid(x: Val) -> Val:
+    fraction, power = _exp_parts((-x).at_least(-80.0).at_most(88.0))
+    return (x < -87.0).select(0.0, 1.0 / fraction.fma(_two_to(power), 1.0))
+
+
+def erf(x: Val) -> Val:
+    return _saturating(x, 3.92, _ERF_ABOVE, _ERF_BELOW)
+
+
+def tanh(x: Val) -> Val:
+    return _saturating(x, 9.0, _TANH_ABOVE, _TANH_BELOW)
+
+
+def log(x: Val) -> Val:
+    """x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
+    denormal = x < 2.0**-126
+    bits = denormal.select(x * 2.0**23, x).bits_as(I32)
+    power = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
+    m = (bits - (power << 23)).bits_as(F32)
+    e = power.to(F32) - denormal.to(F32) * 23.0
+    ratio = (m - 1.0) / (m + 1.0)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(e.fma(_LN2_HEAD, e.fma(_LN2_TAIL, series)), special)
+
+
+def log1p(x: Val) -> Val:
+    """The factor makes up for what was rounded away in 1 + x."""
+    whole = x + 1.0
+    return (whole.equals(1.0) | x.equals(math.inf)).select(x, log(whole) * (x / (whole - 1.0)))
+
+
+def _exp_parts(x: Val) -> tuple[Val, Val]:
+    shifted = x.fma(1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = whole.fma(-_LN2_TAIL, whole.fma(-_LN2_HEAD, x))
+    return _polynomial(rest, _EXP), shifted.bits_as(I32) - 0x4B400000
+
+
+def _two_to(power: Val) -> Val:
+    return ((power + 127) << 23).bits_as(F32)
+
+
+def _saturating(x: Val, limit: float, above: Sequence[float], below: Sequence[float]) -> Val:
+    """An odd function that is exactly 1 from `limit` on, so that GELU of a large negative number is 0."""
+    square = x * x
+    ratio = x * _polynomial(square, above) / _polynomial(square, below)
+    return (square > limit * limit).select(x, ratio).at_least(-1.0).at_most(1.0)
+
+
+def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total

@@ -1,0 +1,137 @@
+"""The kernel for matrix products and convolutions, with a fused epilogue.
+
+The left operand is any strided view [batch..., rows..., depth...]. A convolution is the case where rows are output
+pixels and depth is the window, so nothing is ever unfolded in memory.
+"""
+
+from collections.abc import Callable, Sequence
+
+from trunkline.graph.dims import product as size_of
+from trunkline.providers.cpu.jit import I64, Pointer, Val
+from trunkline.providers.cpu.kernel import Kernel, blocks
+from trunkline.providers.cpu.kernels.elements import evaluate
+from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, subroutines
+from trunkline.providers.strided import Axis, View, merged
+from trunkline.providers.terms import Term
+
+_LINE_BYTES = 64
+_ROW_BLOCK_BYTES = 160 << 10
+_FEWEST_ROWS, _MOST_ROWS = 48, 144
+
+
+def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View) -> None:
+    """`panels` is [batch..., panel, depth, width]. `out` and the epilogue's operands are [batch..., rows..., column]."""
+    batch_axes, (panel_count, depth, width) = range(panels.rank - 3), panels.shape[-3:]
+    row_axes, columns, width = range(len(batch_axes), out.rank - 1), out.shape[-1], int(width)
+    batches, rows = size_of(out.shape[: len(batch_axes)]), size_of(out.shape[len(batch_axes) : -1])
+    line_bytes = width * a.dtype.itemsize
+    row_block, row_blocks, panel_block, panel_blocks, threads = k.tiling(
+        _tiling, 5, batches, rows, panel_count, depth, line_bytes
+    )
+    k.tiles = batches * row_blocks * panel_blocks
+
+    grid = [k.size(size) for size in (*out.shape[: len(batch_axes)], row_blocks, panel_blocks)]
+    *batch, row_index, panel_index = k.unravel(k.tile, grid)
+    first_row, last_row = k.share(row_index, row_block, rows)
+    first_panel, last_panel = k.share(panel_index, panel_block, panel_count)
+    row_count = last_row - first_row
+
+    def origin(view: View) -> Pointer:
+        return k.pointer(view) + k.dot(batch, [k.stride(view.strides[axis]) for axis in batch_axes])
+
+    def rows_of(view: View) -> Callable[[Val], Pointer]:
+        axes, start = merged(row_axes, [view]), origin(view)
+        if len(axes) > 1:
+            table = _offsets(k, axes, first_row, last_row, k.scratch(I64, row_block))
+            return lambda row: start + table[row]
+        stride = k.stride(axes[0].strides[0] if axes else 0)
+        return lambda row: start + (first_row + row) * stride
+
+    *runs, run = merged(range(out.rank - 1, a.rank), [a]) or [Axis(1, (1,))]
+    run_count = size_of(axis.size for axis in runs)
+    a_start, b_start = origin(a), origin(panels)
+    row_offsets = _offsets(k, merged(row_axes, [a]), first_row, last_row, k.scratch(I64, row_block))
+    run_offsets = _offsets(k, runs, k.const(0), k.size(run_count), k.scratch(I64, run_count))
+    tile_for = k.constants(subroutines(k.target, a.dtype, width, run.strides[0] == 1))
+    operands = {term: (rows_of(view), k.stride(view.strides[-1])) for term, view in epilogue.loads.items()}
+    out_row, out_stride = rows_of(out), k.stride(out.strides[-1])
+    streamed = [
+        out_row,
+        *(
+            operands[t][0]
+            for t, v in epilogue.loads.items()
+            if v.strides[-1] == 1 and any(s != 0 for s in v.strides[:-1])
+        ),
+    ]
+    sums = k.array(a.dtype, ROWS * width)
+
+    # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.
+    panel_size, strips = k.size(depth) * width, (row_count + (ROWS - 1)) // ROWS
+    prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + strips - 1) // strips
+    strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run.size) // UNROLL)
+    with k.loop(first_panel, last_panel) as panel:
+        # After its last panel, a thread most likely gets the tile that lies one round of all threads ahead.
+        ahead = (
+            (panel + 1)
+            .equals(last_panel)
+            .select((panel_index + k.size(threads)) % k.size(panel_blocks) * k.size(panel_block), panel + 1)
+        )
+        first_column = panel * width
+        with k.loop(0, strips) as strip:
+            top = strip * ROWS
+            height = (row_count - top).at_most(ROWS)
+            with k.loop(top, top + height) as row:
+                for row_of in streamed:
+                    for line in range(0, width, _LINE_BYTES // a.dtype.itemsize):
+                        (row_of(row) + first_column + line).prefetch()
+            k.call(
+                tile_for[height],
+                *(a_start, row_offsets + top, run_offsets, k.size(run_count), k.size(run.size), k.size(run.strides[0])),
+                *(b_start + panel * panel_size, sums),
+                *((b_start + ahead * panel_size).address() + strip * strip_bytes, prefetch_step),
+            )
+            for column, lanes in k.spans(first_column, (first_column + width).at_most(k.size(columns)), columns, width):
+                with k.loop(0, height) as row:
+                    loaded = {
+                        t: (at(top + row) + column * step).load(lanes, step) for t, (at, step) in operands.items()
+                    }
+                    total = (sums + row * width + (column - first_column)).load(lanes)
+                    result = evaluate(k, epilogue, loaded, lambda _, total=total: total)[epilogue]  # type: ignore[misc]
+                    (out_row(top + row) + column * out_stride).store(result.splat(lanes), out_stride)
+
+
+def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Pointer) -> Pointer:
+    strides = [k.size(axis.strides[0]) for axis in axes]
+    with k.grid(start, stop, [k.size(axis.size) for axis in axes]) as (position, coordinates):
+        table[position - start] = k.dot(coordinates, strides)
+    return table
+
+
+def _tiling(threads: int, batches: int, rows: int, panels: int, depth: int, line_bytes: int) -> tuple[int, ...]:
+    """(rows in a block, row blocks, panels in a block, panel blocks, threads). A block of rows stays in the L2 cache."""
+    row_cost = depth + 16  # a register tile's row takes about a cycle for each step of depth
+    per_tile, _ = blocks(threads, batches * rows * panels, row_cost)
+    most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _FEWEST_ROWS), _MOST_ROWS)
+    if panels * depth * line_bytes <= _ROW_BLOCK_BYTES:  # small weights: whole rows, so that memory streams
+        most_rows = max(min(per_tile // panels, _FEWEST_ROWS), ROWS) if panels > 1 else max(per_tile, ROWS)
+    row_block = -(-rows // (-(-rows // most_rows) * ROWS)) * ROWS
+    panel_block = -(-panels // -(-panels // max(per_tile // min(row_block, rows), 1)))
+    return row_block, -(-rows // row_block), panel_block, -(-panels // panel_block), threads
+
+
+def pack(k: Kernel, b: View, panels: View) -> None:
+    """Packs a right operand [batch..., depth, column] that is only known at run time."""
+    *grid, depth, width = panels.shape
+    columns, total = b.shape[-1], size_of(grid)
+    each, k.tiles = k.tiling(blocks, 2, total, depth * width // 2)
+    source, target, step = k.pointer(b), k.pointer(panels), k.stride(b.strides[-1])
+    with k.grid(*k.share(k.tile, each, total), [k.size(size) for size in grid]) as (position, (*batch, panel)):
+        start = source + k.dot(batch, [k.stride(stride) for stride in b.strides[:-2]])
+        first_column = panel * int(width)
+        with k.loop(0, k.size(depth)) as d:
+            line, row = target + (position * k.size(depth) + d) * int(width), start + d * k.stride(b.strides[-2])
+            line.store(k.const(0.0, b.dtype, int(width)))
+            for column, lanes in k.spans(
+                first_column, (first_column + int(width)).at_most(k.size(columns)), columns, int(width)
+            ):
+                line[column - first_column] = (row + column * step).load(lanes, step).splat(lanes)

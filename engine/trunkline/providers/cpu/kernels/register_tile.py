@@ -1,0 +1,66 @@
+"""The inner loop of every float product: a few rows, read where they lie, times one packed panel."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val, Variable, load
+
+ROWS = 6
+UNROLL = 4
+PREFETCHES = 2
+"""Lines requested in each unrolled round."""
+
+
+def panel_width(target: Target, dtype: np.dtype, columns: int | None = None) -> int:
+    """As many vectors as the registers hold for six rows, or fewer if that saves computing on padding."""
+    lanes, most = target.lanes * 4 // dtype.itemsize, target.registers // 8
+    if columns is None:
+        return lanes * most
+    return lanes * min(range(most, 0, -1), key=lambda vectors: -(-columns // (vectors * lanes)) * (vectors + 0.6))
+
+
+def accumulate(
+    f: Function,
+    sums: Sequence[Variable],
+    rows: Sequence[Pointer],
+    row_step: Val | int,
+    panel: Pointer,
+    depth: Val,
+    prefetch: tuple[Variable, Val] | None = None,
+) -> None:
+    """sums[r] += rows[r][d * row_step] * panel[d, :] for each d below `depth`. `prefetch` is an address and its step."""
+    width, unrolled = sums[0].value.lanes, depth - depth % UNROLL
+    for start, stop, count in ((0, unrolled, UNROLL), (unrolled, depth, 1)):
+        with f.loop(start, stop, count) as d:
+            line, starts = panel + d * width, [row + d * row_step for row in rows]
+            for extra in range(count):
+                if prefetch and count > 1 and extra % (UNROLL // PREFETCHES) == 0:
+                    f.at(prefetch[0].value).prefetch(nearest_cache=False)
+                    prefetch[0].value += prefetch[1]
+                weights = (line + extra * width).load(width)
+                for total, row in zip(sums, starts):
+                    total.value = row[row_step * extra].fma(weights, total.value)
+
+
+@cache
+def subroutines(target: Target, dtype: np.dtype, width: int, unit_step: bool) -> np.ndarray:
+    """The address of `register_tile` for each number of rows. All products share them, which keeps compilation short."""
+    return np.array([0, *(load(register_tile(target, dtype, rows, width, unit_step)) for rows in range(1, ROWS + 1))])
+
+
+def register_tile(target: Target, dtype: np.dtype, rows: int, width: int, unit_step: bool) -> Function:
+    """A row is several runs of elements, as a convolution's window is. Stores rows x width sums."""
+    f = Function(target, 10)
+    a, row_offsets, run_offsets, runs, run_length, row_step, panel, result, prefetch_from, prefetch_step = f.parameters
+    sums = [f.variable(0.0, dtype, width) for _ in range(rows)]
+    prefetch = f.variable(prefetch_from), prefetch_step
+    with f.loop(0, runs) as run:
+        origin = f.at(a, dtype) + f.at(run_offsets, I64)[run]
+        starts = [origin + f.at(row_offsets, I64)[row] for row in range(rows)]
+        part = f.at(panel, dtype) + run * run_length * width
+        accumulate(f, sums, starts, 1 if unit_step else row_step, part, run_length, prefetch)
+    for row, total in enumerate(sums):
+        f.at(result, dtype)[row * width] = total.value
+    return f

@@ -1,0 +1,34 @@
+"""Fused attention."""
+
+from trunkline.graph import Node, Value
+from trunkline.ops.fused import ATTENTION
+from trunkline.providers.cpu.jit import F32
+from trunkline.providers.cpu.kernels.attention import Operands, attention
+from trunkline.providers.cpu.lowering.registry import CpuLowering, native
+from trunkline.providers.strided import View
+
+_HEADS_SIDE_BY_SIDE = (0, 2, 1, 3)
+
+
+@native(ATTENTION, when=lambda node: node.output.dtype == F32)
+def lower_attention(low: CpuLowering, node: Node) -> None:
+    # Laid out as the projection that follows wants it, which makes its Transpose and Reshape free.
+    out = low.new(node.output, _HEADS_SIDE_BY_SIDE)
+
+    def with_contiguous_rows(value: Value) -> View:
+        view = low.view(value)
+        return view if view.strides[-1] == 1 else low.dense(view)
+
+    def mask(value: Value | None) -> View | None:
+        if value is None:
+            return None
+        shape = (*out.shape[:3], key.shape[2])
+        view = low.view(value).broadcast(shape)
+        return view if view.strides[2] == 0 or view.strides[3] == 1 else low.dense(view)
+
+    query, key, value = (
+        v.broadcast((*out.shape[:2], *v.shape[2:])) for v in map(with_contiguous_rows, node.operands[:3])
+    )
+    bias, factor = mask(node.optional(3)), mask(node.optional(4))
+    with low.kernel() as k:
+        attention(k, Operands(query, key, value, out, bias, factor, node.attrs["scale"], node.attrs["zero_nan"]))

@@ -1,0 +1,57 @@
+"""The CPU's lowering, and the table that says how each kind of node is lowered."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from trunkline.graph import Dim, Graph, Node
+from trunkline.providers.cpu.jit import Target, load
+from trunkline.providers.cpu.kernel import Kernel, Tiling
+from trunkline.providers.cpu.kernels.loop_nest import loop_nest
+from trunkline.providers.cpu.segment import Launch
+from trunkline.providers.lowering import Lowering
+from trunkline.providers.strided import View
+from trunkline.providers.terms import Term
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+class CpuLowering(Lowering):
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph)
+        self.target = target
+        self.launches: list[Launch] = []
+        self.tilings: dict[Tiling, tuple[Dim, ...]] = {}
+        self.nodes: Sequence[Node] = graph.nodes[-1:]
+        """What the kernels being added stand for."""
+
+    @contextmanager
+    def kernel(self) -> Iterator[Kernel]:
+        yield (k := Kernel(self.target, self.tilings))
+        self.launches.append(Launch(self.nodes, load(k), k.tiles, k.scratch_bytes, k.arguments, k.explain))
+
+    def compute(self, result: Term, out: View, reduced: Collection[int] = ()) -> None:
+        with self.kernel() as k:
+            loop_nest(k, result, out, reduced)
+
+
+class Native(NamedTuple):
+    claims: Callable[[Node], bool]
+    lower: Callable[[CpuLowering, Any], None]
+    takes_epilogue: bool
+
+
+NATIVE: dict[str, Native] = {}
+
+
+def native(*kinds: str, when: Callable[[Node], bool] = lambda node: True, epilogue: bool = False) -> Callable[[F], F]:
+    """Declares the function that lowers these nodes. With `epilogue` it gets the `Group` that the node anchors.
+
+    It is only asked about nodes whose tensors are all numeric or boolean, and not empty. `when` may raise `Unknown`.
+    """
+
+    def register(lower: F) -> F:
+        NATIVE.update(dict.fromkeys(kinds, Native(when, lower, epilogue)))
+        return lower
+
+    return register

@@ -1,0 +1,119 @@
+"""Convolution and pooling. Both read a channels-last input through a view that shows every window."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trunkline.graph import Dim, Node
+from trunkline.graph.dims import lower_bound, symbols_in
+from trunkline.ops.windows import Window, window_of
+from trunkline.passes.fusion import Group
+from trunkline.providers.cpu.kernels.product import product
+from trunkline.providers.cpu.lowering.matmul import is_floating
+from trunkline.providers.cpu.lowering.movement import padded
+from trunkline.providers.cpu.lowering.packing import packed
+from trunkline.providers.cpu.lowering.registry import CpuLowering, native
+from trunkline.providers.strided import View
+from trunkline.providers.terms import Term, expression, mean
+from trunkline.weights import derive, intern
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _has_plain_padding(node: Node) -> bool:
+    window = window_of(node)
+    return all(lower_bound(pad) >= 0 for pad in (*window.pads_before, *window.pads_after))
+
+
+def windows(low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: bool = False) -> View:
+    """[batch, channel, position...] as [batch, channel, output position..., tap...]."""
+    before, after = list(window.pads_before), list(window.pads_after)
+    if ceil_mode:
+        after = [pad + stride - 1 for pad, stride in zip(after, window.strides)]
+    if symbols_in((*before, *after)):  # such a margin may be empty, which a kernel's loops may not be
+        before, after = [pad + 1 for pad in before], [pad + 1 for pad in after]
+    if any(pad != 0 for pad in (*before, *after)):
+        x = padded(low, x, [0, 0, *before], [0, 0, *after], fill, channels_last(x.rank))
+    elif x.strides[1] not in (0, 1):
+        x = low.dense(x, channels_last(x.rank))
+    spatial = x.strides[2:]
+    steps = [stride * step for stride, step in zip(spatial * 2, (*window.strides, *window.dilations))]
+    spare: Dim = sum((pad - wanted) * stride for pad, wanted, stride in zip(before, window.pads_before, spatial))
+    return x.restrided((*x.shape[:2], *window.output, *window.kernel), (*x.strides[:2], *steps), spare)
+
+
+@native("Conv", when=lambda node: is_floating(node) and _has_plain_padding(node), epilogue=True)
+def lower_conv(low: CpuLowering, group: Group) -> None:
+    node = group.anchor
+    assert node
+    window, groups, rank = window_of(node), node.attrs["group"], node.output.rank
+    x, weights = low.view(node.input(0)), low.view(node.input(1))
+    patches, out = windows(low, x, window, 0), low.new(group.output, channels_last(rank))
+    if groups > 1 and x.shape[1] == out.shape[1] == groups:
+        _depthwise(low, group, patches, weights, out)
+        return
+
+    def by_group(view: View) -> View:
+        """[batch, channel, ...] as [group, batch, ..., channel within the group]."""
+        return view.split(1, groups).permuted([1, 0, *range(3, view.rank + 1), 2])
+
+    panels = packed(low, weights.split(0, groups).permuted([0, *range(3, rank + 1), 2, 1]), 1)
+    epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape)))
+    with low.kernel() as k:
+        product(k, by_group(patches), panels, epilogue, by_group(out))
+
+
+def _depthwise(low: CpuLowering, group: Group, patches: View, weights: View, out: View) -> None:
+    rank, taps = out.rank, weights.shape[2:]
+    weights = weights.permuted([*range(2, rank), 0, 1])
+    if (source := weights.buffer.weight) and not symbols_in((*weights.shape, weights.offset)):
+        layout = weights
+        transform = f"layout {layout.shape} {layout.strides} {layout.offset}"
+        weights = View.of(derive(transform, [source], lambda: layout.over(source.array).copy()))
+    per_channel = weights.restrided(patches.shape, (0, weights.strides[-2], *[0] * len(taps), *weights.strides[:-2]))
+    _reduce_windows(
+        low, group, Term.of("ReduceSum", Term.of("Mul", Term.load(patches), Term.load(per_channel))), out, taps
+    )
+
+
+def _reduce_windows(low: CpuLowering, group: Group, reduction: Term, out: View, taps: tuple[Dim, ...]) -> None:
+    result = expression(group, lambda value: low.view(value).broadcast(out.shape).with_axes(out.rank, taps), reduction)
+    low.compute(result, out.with_axes(out.rank, taps), range(out.rank, out.rank + len(taps)))
+
+
+@native("MaxPool", when=lambda node: len(node.types) == 1 and _has_plain_padding(node), epilogue=True)
+def lower_max_pool(low: CpuLowering, group: Group) -> None:
+    node = group.anchor
+    assert node
+    x, window = low.view(node.input(0)), window_of(node)
+    least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    patches = windows(low, x, window, least, node.attrs["ceil_mode"])
+    out = low.new(group.output, channels_last(x.rank))
+    _reduce_windows(low, group, Term.of("ReduceMax", Term.load(patches)), out, window.kernel)
+
+
+def _has_simple_divisor(node: Node) -> bool:
+    window = window_of(node)
+    counts_padding = node.attrs["count_include_pad"] and any(
+        pad != 0 for pad in (*window.pads_before, *window.pads_after)
+    )
+    return is_floating(node) and _has_plain_padding(node) and not (counts_padding and node.attrs["ceil_mode"])
+
+
+@native("AveragePool", when=_has_simple_divisor, epilogue=True)
+def lower_average_pool(low: CpuLowering, group: Group) -> None:
+    node = group.anchor
+    assert node
+    x, window, ceil_mode = low.view(node.input(0)), window_of(node), node.attrs["ceil_mode"]
+    patches = windows(low, x, window, 0, ceil_mode)
+    total = Term.of("ReduceSum", Term.load(patches))
+    if patches.buffer is x.buffer or (node.attrs["count_include_pad"] and not ceil_mode):
+        average = mean(total, math.prod(window.kernel))
+    else:
+        ones = View.of(intern(np.ones((), x.dtype))).broadcast((1, 1, *x.shape[2:]))
+        inside = windows(low, ones, window, 0, ceil_mode).broadcast(patches.shape)
+        average = Term.of("Div", total, Term.of("ReduceSum", Term.load(inside)))
+    _reduce_windows(low, group, average, low.new(group.output, channels_last(x.rank)), window.kernel)

@@ -1,0 +1,117 @@
+"""Turns a part of a graph into views and kernels. What is here holds for any device that can run a fused expression."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from trunkline.graph import Dim, Graph, Node, Value
+from trunkline.ops.reshaping import permutation
+from trunkline.ops.slicing import slice_ranges
+from trunkline.passes.fusion import Group
+from trunkline.providers.strided import Buffer, View
+from trunkline.providers.terms import Term, expression
+
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+class Lowering(ABC):
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.views: dict[Value, View] = {value: View.new(value.dtype, value.shape) for value in graph.inputs}
+        self.input_buffers = [view.buffer for view in self.views.values()]
+        self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    @abstractmethod
+    def compute(self, result: Term, out: View, reduced: Collection[int] = ()) -> None:
+        """Adds a kernel that stores `result`. All views have one shape; `out` repeats along axes that it lacks."""
+
+    def view(self, value: Value) -> View:
+        return View.of(value.weight) if value.weight else self.views[value]
+
+    def new(self, value: Value, order: Sequence[int] = ()) -> View:
+        """Room for `value`, with its axes in `order` from outermost to innermost."""
+        self.views[value] = View.new(value.dtype, value.shape, order)
+        return self.views[value]
+
+    def fill(self, out: View, number: Any) -> None:
+        self.compute(Term("Number", out.dtype, number=number), out)
+
+    def copy(self, view: View, order: Sequence[int] = ()) -> View:
+        copy = View.new(view.dtype, view.shape, order)
+        self.compute(Term.load(view), copy)
+        return copy
+
+    def dense(self, view: View, order: Sequence[int] = ()) -> View:
+        """`view` without gaps and with its axes in `order`: itself if it is so already."""
+        if view.permuted(order or range(view.rank)).is_row_major:
+            return view
+        key = (view, tuple(order))
+        return self._copies.get(key) or self._copies.setdefault(key, self.copy(view, order))
+
+    def reshaped(self, view: View, shape: Sequence[Dim]) -> View:
+        result = view.reshaped(shape) or self.dense(view).reshaped(shape)
+        assert result is not None
+        return result
+
+    def fused(self, group: Group) -> None:
+        """The result is laid out like the largest operand, so that both are walked in memory order."""
+        result = expression(group, lambda value: self.view(value).broadcast(group.domain))
+        largest = max(result.loads.values(), key=lambda view: sum(stride != 0 for stride in view.strides), default=None)
+        follows = largest and group.output not in self.graph.outputs
+        full = largest and all(stride != 0 or size == 1 for size, stride in zip(largest.shape, largest.strides))
+        out = self.new(group.output, largest.order if largest and follows and full else ())
+        self.compute(result, out.broadcast(group.domain), group.reduced or ())
+
+    def output_buffers(self) -> list[Buffer]:
+        """For each output, a buffer that is a whole row-major array of its own."""
+        buffers: list[Buffer] = []
+        for view in map(self.view, self.graph.outputs):
+            taken = view.buffer.weight or view.buffer in self.input_buffers or view.buffer in buffers
+            buffers.append(
+                (view if view.is_row_major and view.is_whole_buffer and not taken else self.copy(view)).buffer
+            )
+        return buffers
+
+    def concatenate(self, node: Node) -> None:
+        parts, axis = [self.view(value) for value in node.operands], node.attrs["axis"]
+        out = self.new(
+            node.output, () if node.output in self.graph.outputs or 0 in parts[0].strides[1:] else parts[0].order
+        )
+        start: Dim = 0
+        for part in parts:
+            self.compute(Term.load(part), out.sliced(axis, start, part.shape[axis]))
+            start += part.shape[axis]
+
+
+def view_rule(node: Node) -> Callable[[Lowering, Node], View] | None:
+    """How `node` only looks at its first input in another way, if it does."""
+    if node.kind == "Gather" and node.input(1).weight and node.input(1).size == 1:
+        index, size = int(node.input(1).array.item()), node.input(0).shape[node.attrs["axis"]]
+        return _select if index in (0, -1) or (isinstance(size, int) and -size <= index < size) else None
+    return _VIEW_RULES.get(node.kind)
+
+
+def _transpose(lowering: Lowering, node: Node) -> View:
+    return lowering.view(node.input(0)).permuted(permutation(node))
+
+
+def _slice(lowering: Lowering, node: Node) -> View:
+    view = lowering.view(node.input(0))
+    for axis, (start, length, step) in slice_ranges(node).items():
+        view = view.sliced(axis, start, length, step)
+    return view
+
+
+def _select(lowering: Lowering, node: Node) -> View:
+    view, axis, index = lowering.view(node.input(0)), node.attrs["axis"], int(node.input(1).array.item())
+    return lowering.reshaped(view.sliced(axis, index + view.shape[axis] * (index < 0), 1), node.output.shape)
+
+
+_VIEW_RULES: dict[str, Callable[[Lowering, Node], View]] = {
+    **dict.fromkeys(
+        RESHAPES, lambda lowering, node: lowering.reshaped(lowering.view(node.input(0)), node.output.shape)
+    ),
+    "Expand": lambda lowering, node: lowering.view(node.input(0)).broadcast(node.output.shape),
+    "Transpose": _transpose,
+    "Slice": _slice,
+}

@@ -1,0 +1,80 @@
+"""Fused expressions: what one element of a kernel's result is, in terms of elements of its operands."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trunkline.graph import Dim, Value
+from trunkline.graph.dims import product
+from trunkline.passes.fusion import Group
+from trunkline.providers.strided import View
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`op` is an ONNX operator, `Load` (of `view`), `Number`, `Size` (a `Dim` as `dtype`) or `Anchor`.
+
+    `Anchor` is the element that the product or convolution before an epilogue has just made.
+    """
+
+    op: str
+    dtype: np.dtype
+    args: tuple["Term", ...] = ()
+    view: View | None = None
+    number: Any = None
+
+    @staticmethod
+    def load(view: View) -> "Term":
+        return Term("Load", view.dtype, view=view)
+
+    @staticmethod
+    def of(op: str, *args: "Term") -> "Term":
+        return Term(op, args[-1].dtype, args)
+
+    def walk(self, stop_at: Collection["Term"] = ()) -> Iterator["Term"]:
+        """This term and those below it, each once, operands first."""
+        seen: set[Term] = set()
+
+        def visit(term: Term) -> Iterator[Term]:
+            if term not in seen and term not in stop_at:
+                seen.add(term)
+                for arg in term.args:
+                    yield from visit(arg)
+                yield term
+
+        return visit(self)
+
+    @property
+    def loads(self) -> dict["Term", View]:
+        return {term: term.view for term in self.walk() if term.view}
+
+
+def mean(total: Term, count: Dim) -> Term:
+    return Term.of("Div", total, Term("Size", total.dtype, number=count))
+
+
+def expression(group: Group, view_of: Callable[[Value], View], anchor: Term | None = None) -> Term:
+    """The group's result. `view_of` gives each operand as the kernel will index it."""
+    terms: dict[Value, Term] = {}
+    if group.anchor:
+        terms[group.anchor.output] = anchor or Term("Anchor", group.anchor.output.dtype)
+
+    def term(value: Value) -> Term:
+        if value not in terms:
+            scalar = value.weight and value.size == 1
+            terms[value] = (
+                Term("Number", value.dtype, number=value.array.item()) if scalar else Term.load(view_of(value))
+            )
+        return terms[value]
+
+    for node in group.nodes:
+        reduces = node.op.startswith("Reduce")
+        args = tuple(map(term, node.operands[:1] if reduces else node.operands))
+        if node.op == "ReduceMean":
+            count = product(group.domain[axis] for axis in group.reduced)
+            terms[node.output] = mean(Term.of("ReduceSum", *args), count)
+        else:
+            terms[node.output] = Term(node.op, node.output.dtype, args)
+    return terms[group.output]

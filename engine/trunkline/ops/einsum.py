@@ -48,7 +48,7 @@ def _parse(equation: str, inputs: Sequence[Value]) -> tuple[list[list[str]], lis
 
 def _diagonal_type(node: Node) -> Type:
     x, axes = node.input(0), node.attrs["axes"]
-    size = facts.require_equal(*(x.shape[axis] for axis in axes), "axes with one label differ in size")
+    size = facts.require_equal(x.shape[axes[0]], x.shape[axes[1]], "axes with one label differ in size")
     return Type(x.dtype, (*(dim for axis, dim in enumerate(x.shape) if axis not in axes), size))
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from trunkline.graph import Node, Type, Value
 from trunkline.graph.tensors import dtype_of
 from trunkline.ops.builder import Builder
 from trunkline.ops.pooling import spatial_axes
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.rules import widened
+from trunkline.ops.rules import normal_axis, widened
 from trunkline.ops.widening import widen
 
 
@@ -45,7 +44,7 @@ def per_channel(b: Builder, values: Value, rank: int) -> Value:
 
 
 def _trailing_axes(x: Value, axis: int) -> list[int]:
-    return list(range(normalize_axis_index(axis, x.rank), x.rank))
+    return list(range(normal_axis(axis, x.rank), x.rank))
 
 
 @lowering("LayerNormalization")  # below opset 17 it is ONNX Runtime's own, with the same meaning

@@ -14,7 +14,7 @@ from trunkline.ops.conv import batch_axis_only, conv_dims, convolve
 from trunkline.ops.matmul import matmul_axes, matmul_dims, multiply
 from trunkline.ops.norms import per_channel
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.rules import all_but, common_dtype, normal_axis, widened
+from trunkline.ops.rules import all_but, common_dtype, normal_axis, widened, with_size
 from trunkline.ops.windows import window
 
 _UINT8, _INT32, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.float32)
@@ -135,15 +135,16 @@ def _check_integer_operands(node: Node) -> None:
 
 def _matmul_integer_type(node: Node) -> Type:
     _check_integer_operands(node)
-    dims = matmul_dims(node)
-    for position, own_axis in ((0, -2), (1, -1)):
+    for position, own_axis, inner_axis in ((0, -2, -1), (1, -1, -2)):
         operand, zero_point = node.input(position), node.optional(position + 2)
         if zero_point and zero_point.size != 1:
-            if zero_point.rank > operand.rank or operand.rank < 2:
+            if operand.rank < max(zero_point.rank, 2):
                 raise ValueError("a zero point has too many axes")
-            size = zero_point.shape[0 if zero_point.rank == 1 else own_axis]
-            facts.require_equal(size, operand.shape[own_axis], "a zero point needs one value, or one a row or column")
-    return Type(_INT32, dims)
+            whole = with_size(operand.shape, operand.rank + inner_axis, 1)
+            for size, needed in zip(zero_point.shape[::-1], [whole[own_axis]] if zero_point.rank == 1 else whole[::-1]):
+                if size != 1:
+                    facts.require_equal(size, needed, "a zero point needs one value, or one for each row or column")
+    return Type(_INT32, matmul_dims(node))
 
 
 def _matmul_integer_axes(node: Node) -> list[AxisMap | None]:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from trunkline.graph import Dim, Node, Type, Value, facts
 from trunkline.graph.tensors import element_type_of
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.rules import widened
+from trunkline.ops.rules import normal_axis, widened
 from trunkline.ops.widening import widen
 
 Reducer = Callable[[np.ndarray, tuple[int, ...], bool], np.ndarray]
@@ -29,13 +28,13 @@ def reduced_axes(node: Node) -> tuple[int, ...]:
     """The axes that a Reduce, ArgMax or ArgMin node reduces: sorted, none negative, and perhaps none at all."""
     rank = node.input(0).rank
     if node.op.startswith("Arg"):
-        return (normalize_axis_index(node.attrs["axis"], rank),)
+        return (normal_axis(node.attrs["axis"], rank),)
     axes = node.optional(1)
     return _axes(axes.array.flat if axes and axes.size != 0 else (), rank, node.attrs["noop_with_empty_axes"])
 
 
 def _axes(given: Iterable[int], rank: int, noop_with_empty_axes: int) -> tuple[int, ...]:
-    axes = sorted({normalize_axis_index(int(axis), rank) for axis in given})
+    axes = sorted({normal_axis(axis, rank) for axis in given})
     return tuple(axes if axes or noop_with_empty_axes else range(rank))
 
 

@@ -145,7 +145,7 @@ def resize(
         raise ValueError(f"mode cannot be {mode!r}")
     targets = _targets(x.shape, scales, None if sizes is None else integers(sizes), attrs)
     # Axes are resized in turn, so no step is larger than the larger of each pair of sizes.
-    check_tensor([max(size, targets.get(axis, (0,))[0]) for axis, size in enumerate(x.shape)], x.dtype)
+    check_tensor([max(size, int(targets.get(axis, (0,))[0])) for axis, size in enumerate(x.shape)], x.dtype)
     crops, y, outside = coordinate_transformation_mode == _CROP, x, np.zeros((), bool)
     regions = np.array(roi.tolist() if crops and roi is not None else [0] * 2 * len(targets), np.float32).reshape(2, -1)
     if mode != "nearest":

@@ -1,17 +1,16 @@
 """Softmax and its relatives."""
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import AxisMap, lowering, op
-from trunkline.ops.rules import widened
+from trunkline.ops.rules import normal_axis, widened
 
 
 def _row_type(node: Node) -> Type:
     x = node.input(0)
-    normalize_axis_index(node.attrs["axis"], x.rank)
+    normal_axis(node.attrs["axis"], x.rank)
     return Type(x.dtype, x.shape)
 
 
@@ -53,7 +52,7 @@ def hardmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
 
 def over_trailing_axes(b: Builder, name: str, x: Value, axis: int) -> Value:
     """Applies `name` to all axes from `axis` on, as if they were one."""
-    axis = normalize_axis_index(axis, x.rank)
+    axis = normal_axis(axis, x.rank)
     if all(dim == 1 for dim in x.shape[axis + 1 :]):
         return b.op(name, x, axis=axis)
     return b.op("Reshape", b.op(name, b.op("Flatten", x, axis=axis), axis=1), b.op("Shape", x), allowzero=1)

@@ -48,7 +48,7 @@ def _sampled(images: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
     total = np.zeros(check_tensor((*shape, images.shape[1]), images.dtype), images.dtype, like=images)
     for corner in itertools.product(*taps):
         indices, weights = zip(*corner)
-        total += np.moveaxis(images, 1, -1)[rows, *indices] * math.prod(weights)[..., None]
+        total += np.moveaxis(images, 1, -1)[rows, *indices] * np.expand_dims(math.prod(weights), -1)
     return np.moveaxis(total, -1, 1)
 
 

@@ -39,7 +39,7 @@ class Schema:
         extra = len(inputs) - len(self.inputs)
         if extra > 0 and self.inputs[-1].mark != "*":
             raise ValueError(f"it takes at most {len(self.inputs)} inputs, not {len(inputs)}")
-        for parameter, value in zip([*self.inputs, *self.inputs[-1:] * extra], [*inputs, *[None] * -extra]):
+        for parameter, value in zip([*self.inputs, *[self.inputs[-1]] * extra], [*inputs, *[None] * -extra]):
             if value is None and parameter.required:
                 raise ValueError(f"input {parameter.name} is missing")
             if value and value.dtype.name not in self.dtypes(parameter):

@@ -41,8 +41,8 @@ def test_exact_unary(op, scale, attrs, dtype):
     [
         ("QLinearSoftmax", 1 / 256, {"attributes": {"opset": 13}, "axis": 1}),
         ("QLinearSoftmax", 1 / 256, {"attributes": {"opset": 11}, "axis": 2}),
-        ("QLinearAveragePool", 0.0217, {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "strides": [2, 1]}),
-        ("QLinearAveragePool", 0.0217, {"kernel_shape": [3, 2], "channels_last": 1, "count_include_pad": 1}),
+        ("QLinearAveragePool", 0.02193, {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "strides": [2, 1]}),
+        ("QLinearAveragePool", 0.02193, {"kernel_shape": [3, 2], "channels_last": 1, "count_include_pad": 1}),
     ],
 )
 def test_rounded_unary(op, scale, attrs, dtype):
@@ -135,6 +135,9 @@ def test_dynamic_quantize_lstm(dtype, direction, per_channel):
         *r_parameters,
     ]
     check("DynamicQuantizeLSTM", inputs, direction=direction, hidden_size=4, outputs=3)
+    inputs[4] = np.int32([5, 2, 3])
+    # ONNX Runtime lets a row that has ended sway the others' scale for one more step: a difference below one level.
+    check("DynamicQuantizeLSTM", inputs, direction=direction, hidden_size=4, outputs=3, atol=1 / 255)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -155,7 +158,7 @@ def test_matmul_n_bits(bits, zeros):
 def test_matmul_n_bits_with_float_zero_points_or_reordered_rows():
     inputs, attrs = [floats(3, 32), levels(5, 2, 8), floats(10) / 16], {"K": 32, "N": 5, "block_size": 16}
     check("MatMulNBits", [*inputs, floats(10) + 8], **attrs)
-    check("MatMulNBits", [*inputs, levels(5), np.arange(32, dtype=np.int32) % 2], **attrs)
+    check("MatMulNBits", [*inputs, None, np.arange(32, dtype=np.int32) % 2], **attrs)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

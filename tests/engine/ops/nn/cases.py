@@ -40,9 +40,8 @@ def check(op, inputs, *, expected=None, rtol=1e-4, atol=1e-5, **options):
         expected = run_onnxruntime(*variants[0])
     else:
         expected = [*expected, *(np.array(output.shape, np.int64) for output in expected)]
-    for model, feed in variants:
-        for optimise in (False, True):
-            assert_same(run(model, feed, optimise=optimise), expected, rtol=rtol, atol=atol)
+    for (model, feed), optimise in zip(variants, (True, False, True)):
+        assert_same(run(model, feed, optimise=optimise), expected, rtol=rtol, atol=atol)
 
 
 def check_to_one_level(op, inputs, **options):

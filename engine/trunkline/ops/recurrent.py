@@ -239,7 +239,7 @@ def _recurrent(kind: str) -> None:
         def time_first(value: Value | None) -> Value | None:
             return value and widen(b, b.op("Transpose", value, perm=(1, 0, 2)) if layout else value)
 
-        bias, lengths, h, c, peepholes = [*rest, *[None] * (5 - len(rest))]
+        bias, lengths, h, c, peepholes = (rest + (None,) * 5)[:5]
         directions, width, features = map(int, w.shape)
         weights = b.op("Transpose", b.op("Reshape", widen(b, w), [directions * width, features]), perm=(1, 0))
         gates = b.op("MatMul", time_first(x), weights)

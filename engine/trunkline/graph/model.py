@@ -13,8 +13,8 @@ import onnx
 from trunkline.errors import InvalidArgument, InvalidGraph, NoSuchFile
 from trunkline.graph import wire
 from trunkline.graph.convert import Converter, Scope, opsets_of
-from trunkline.graph.ir import Graph, constant, placeholder
-from trunkline.graph.tensors import TensorReader, dtype_of
+from trunkline.graph.ir import Graph, Type, constant, placeholder
+from trunkline.graph.tensors import TensorReader, dtype_of, element_type_of
 from trunkline.weights import Weight, intern
 
 _FIRST_IR_WITH_OVERRIDES = 4
@@ -129,6 +129,14 @@ def _port(info: onnx.ValueInfoProto) -> Port:
         return Port(info.name, _notation(info.type), dtype_of(tensor.elem_type), dims)
     except ValueError as error:
         raise InvalidGraph(f"the type of {info.name!r} is damaged: {error}") from None
+
+
+def port_of(name: str, known: Type) -> Port:
+    """How a value inside a graph would be declared."""
+    if known.dtype is None:
+        return Port(name, "undefined")
+    dims = None if known.dims is None else tuple(dim if isinstance(dim, int) else None for dim in known.dims)
+    return Port(name, f"tensor({element_name(element_type_of(known.dtype))})", known.dtype, dims)
 
 
 def _declared(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

@@ -143,12 +143,16 @@ class InferenceSession:
     def _canonical_weights(self) -> set[Any]:
         return self.model.graph.weights() | set(self.model.defaults.values())
 
-    def _variant(self, output_names: tuple[str, ...], overridden: frozenset[str]) -> _Variant:
+    def graph_of(self, output_names: Sequence[str]) -> Graph:
+        """The part of the canonical graph that computes these outputs or inner values."""
         model = self.model
         declared = dict(zip(self._output_names, model.graph.outputs))
         if unknown := [name for name in output_names if name not in declared and name not in model.graph.names]:
             raise InvalidArgument(f"the model has no output {unknown[0]!r}; its outputs are {list(declared)}")
-        graph = Graph(model.graph.inputs, [declared.get(name) or model.graph.names[name] for name in output_names])
+        return Graph(model.graph.inputs, [declared.get(name) or model.graph.names[name] for name in output_names])
+
+    def _variant(self, output_names: tuple[str, ...], overridden: frozenset[str]) -> _Variant:
+        model, graph = self.model, self.graph_of(output_names)
         fixed = {name: weight for name, weight in model.defaults.items() if name not in overridden}
         ports = tuple(port for port in model.inputs if port.name not in fixed)
         if fixed:

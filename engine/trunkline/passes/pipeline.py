@@ -12,6 +12,7 @@ from trunkline.graph.facts import Facts
 from trunkline.graph.model import Port
 from trunkline.ops.builder import Builder
 from trunkline.passes import algebra, attention, indices, views
+from trunkline.passes.categories import merge_string_searches
 from trunkline.passes.dead_rows import remove_dead_rows
 from trunkline.passes.rewrite import rewrite
 
@@ -75,6 +76,7 @@ def fuse(specialised: Specialised, *, optimise: bool = True) -> Specialised:
         graph = rewrite(graph, builder)
         with known.in_force():
             graph = remove_dead_rows(graph, builder)
+            graph = merge_string_searches(graph, builder)
     return Specialised(rewrite(graph, Builder(known)), known, specialised.declined + builder.declined)
 
 

@@ -45,7 +45,7 @@ def to_forest(
 ) -> Forest:
     """`members` holds the sets of the BRANCH_MEMBER tests, in order, each ended by NaN."""
     _check(branches, roots, outcomes)
-    splits = _as_splits(branches, members)
+    splits = _as_splits(branches, members, roots)
     levels = _levels(splits.links)
     order = _tree_order(splits.links, roots, levels)
     # Links to leaves are negative, so they index the end of this table.
@@ -81,7 +81,7 @@ def _check(branches: Branches, roots: np.ndarray, outcomes: Outcomes) -> None:
             raise ValueError(f"the trees name {what} {wrong[0]}, which does not exist")
 
 
-def _as_splits(branches: Branches, members: np.ndarray) -> _Splits:
+def _as_splits(branches: Branches, members: np.ndarray, roots: np.ndarray) -> _Splits:
     modes, thresholds = branches.modes, branches.thresholds.astype(np.float64)
     negated = np.isin(modes, (Mode.BRANCH_GTE, Mode.BRANCH_GT, Mode.BRANCH_NEQ))
     links = np.where(negated[:, None], branches.links[:, ::-1], branches.links)
@@ -95,10 +95,33 @@ def _as_splits(branches: Branches, members: np.ndarray) -> _Splits:
     set_numbers = np.cumsum(ends)[~ends]
     if not len(sets) - 1 <= ends.sum() <= len(sets) or set_numbers.max(initial=-1) >= len(sets):
         raise ValueError(f"membership_values does not hold {len(sets)} sets, each ended by NaN")
-    tests = np.concatenate([equalities, sets])
-    owners = np.concatenate([equalities, sets[set_numbers]])
+    if not (tests := np.concatenate([equalities, sets])).size:
+        return splits
+    heads = _join_chains(splits, tests, roots)
+    owners = heads[np.concatenate([equalities, sets[set_numbers]])]
     values = np.concatenate([thresholds[equalities], members[~ends].astype(np.float64)])
-    return _search_sets(splits, tests, owners, values) if tests.size else splits
+    return _search_sets(splits, tests[heads[tests] == tests], owners, values)
+
+
+def _join_chains(splits: _Splits, tests: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """Converters spell a set as a chain of equalities with one true child. The first of each takes over, in place.
+
+    Returns the head of each branch's chain.
+    """
+    links, count = splits.links, len(splits.links)
+    is_test, parents = np.isin(np.arange(count), tests), np.bincount(links[links >= 0], minlength=count)
+    tests = tests[links[tests, 1] >= 0]
+    nexts = links[tests, 1]
+    joins = is_test[nexts] & (parents[nexts] == 1) & (links[nexts, 0] == links[tests, 0])
+    joins &= (splits.features[nexts] == splits.features[tests]) & ~np.isin(nexts, roots)
+    tests, nexts, heads = tests[joins], nexts[joins], np.arange(count)
+    heads[nexts] = tests
+    for _ in range(count.bit_length()):
+        heads[nexts] = heads[heads[nexts]]
+    lasts = np.setdiff1d(nexts, tests)
+    links[heads[lasts], 1] = links[lasts, 1]
+    np.logical_and.at(splits.nan_sides, heads[nexts], splits.nan_sides[nexts])
+    return heads
 
 
 def _search_sets(splits: _Splits, tests: np.ndarray, owners: np.ndarray, values: np.ndarray) -> _Splits:

@@ -1,6 +1,7 @@
 """Operators that make or read maps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import repeat
 from typing import Any
 
@@ -12,6 +13,7 @@ from trunkline.ops.ml import ML
 from trunkline.ops.ml.scores import class_labels
 from trunkline.ops.registry import AxisMap, op
 
+_MOST_SPELLED_OUT = 16
 _CAST_TO = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
 
 
@@ -26,8 +28,17 @@ def zip_map(
     labels = class_labels(classlabels_int64s, classlabels_strings).tolist()
     if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
         raise ValueError(f"scores of shape {list(x.shape)} do not fit {len(labels)} class labels")
-    rows = x.tolist() if x.ndim == 2 else [x.tolist()]
-    return list(map(dict, map(zip, repeat(labels), rows)))
+    rows = x if x.ndim == 2 else x[None]
+    if len(labels) > _MOST_SPELLED_OUT:
+        return list(map(dict, map(zip, repeat(labels), rows.tolist())))
+    return _zipper(len(labels))(rows.T.tolist(), *labels)
+
+
+@cache
+def _zipper(count: int) -> Callable[..., list[dict[Any, float]]]:
+    """A dictionary written out builds several times faster than `dict(zip(...))`. Only `count` is in the source."""
+    keys, values, items = ("".join(map(part.format, range(count))) for part in ("k{0},", "v{0},", "k{0}:v{0},"))
+    return eval(f"lambda columns, {keys}: [{{{items}}} for {values} in zip(*columns)]")
 
 
 @op("DictVectorizer", domain=ML)

@@ -13,7 +13,8 @@ from trunkline.ops.ml.distances import squared_distances
 from trunkline.ops.ml.linear import affine
 from trunkline.ops.registry import INTERNAL, lowering, op
 
-_LEAST_PROBABILITY = 1e-7
+COUPLE_PAIRS = f"{INTERNAL}.CouplePairs"
+LEAST_PROBABILITY, TOLERANCE, MOST_ROUNDS = 1e-7, 0.005, 100
 _LARGEST_FLOAT32_EXPONENT = 16
 """The exponent of a radial kernel is a difference of terms. Past this size, float32 would lose too much of it."""
 
@@ -62,6 +63,8 @@ def svm_classifier(
     decisions = affine(b, similarities, weights, len(weights), rho)
     label = _elected(b, decisions, labels)
     if prob_a is not None and prob_b is not None and prob_a.size:
+        if not len(prob_a) == len(prob_b) == len(weights):
+            raise ValueError(f"prob_a and prob_b must each have {len(weights)} entries")
         pairwise = b.op("Sigmoid", b.op("Sub", b.op("Mul", decisions, -prob_a), prob_b))
         probabilities = b.op("CouplePairs", pairwise, domain=INTERNAL, classes=len(labels))
         return [label, scores.transform(b, probabilities, post_transform)]
@@ -133,15 +136,15 @@ def couple_pairs(pairwise: np.ndarray, *, classes: int) -> np.ndarray:
     """Class probabilities by the second method of Wu, Lin and Weng (2004). Each row stops when libsvm would."""
     first, second = np.triu_indices(classes, 1)
     wins = np.zeros(check_tensor((len(pairwise), classes, classes), pairwise.dtype), pairwise.dtype)
-    wins[:, first, second] = pairwise.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    wins[:, first, second] = pairwise.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     wins[:, second, first] = 1 - wins[:, first, second]
     q = -wins * wins.transpose(0, 2, 1)
     q[:, range(classes), range(classes)] = np.square(wins).sum(1)
     result, rows = np.full((len(q), classes), 1 / classes, pairwise.dtype), np.arange(len(q))
-    for _ in range(100):
+    for _ in range(MOST_ROUNDS):
         p = result[rows]
         qp = (q * p[:, None]).sum(2)
-        unsettled = np.abs(qp - (p * qp).sum(1, keepdims=True)).max(1) >= 0.005 / classes
+        unsettled = np.abs(qp - (p * qp).sum(1, keepdims=True)).max(1) >= TOLERANCE / classes
         rows, p, q = rows[unsettled], p[unsettled], q[unsettled]
         if not rows.size:
             break

@@ -157,3 +157,35 @@ def test_membership(dtype, seed):
 def test_trees_that_are_only_leaves(rng):
     x = rng.choice(EDGES, (20, 5))
     assert_matches_peer(regressor(x, random_trees(rng, "target", branches=0)), x)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_chains_of_equalities_and_their_near_misses(seed):
+    """A link of the chain may test another feature, have another true child, or be reached from elsewhere too."""
+    rng, count = np.random.default_rng(seed), 24
+    seldom = rng.random((3, count)) < 0.15
+    true_children = np.where(seldom[0], np.minimum(np.arange(count) + 3, count), count + 1 + seldom[1])
+    attrs = {
+        "nodes_treeids": [0] * (count + 3),
+        "nodes_nodeids": list(range(count + 3)),
+        "nodes_modes": ["BRANCH_EQ"] * count + ["LEAF"] * 3,
+        "nodes_featureids": [*seldom[2].astype(int).tolist(), 0, 0, 0],
+        "nodes_values": rng.integers(0, 40, count + 3).astype(float).tolist(),
+        "nodes_missing_value_tracks_true": (rng.random(count + 3) < 0.05).astype(int).tolist(),
+        "nodes_truenodeids": [*true_children.tolist(), 0, 0, 0],
+        "nodes_falsenodeids": [*range(1, count + 1), 0, 0, 0],
+        "target_treeids": [0] * 3,
+        "target_nodeids": [count, count + 1, count + 2],
+        "target_ids": [0] * 3,
+        "target_weights": [0.0, 1.0, 2.0],
+    }
+
+    def walk(row, node=0):
+        while node < count:
+            value = row[attrs["nodes_featureids"][node]]
+            missing = np.isnan(value) and attrs["nodes_missing_value_tracks_true"][node]
+            node = true_children[node] if missing or value == attrs["nodes_values"][node] else node + 1
+        return node - count
+
+    x = rng.choice([*range(40), 2.5, np.nan, np.nan], (400, 2)).astype(np.float32)
+    assert run(load(regressor(x, attrs)), x)[0].ravel().tolist() == list(map(walk, x))

@@ -68,8 +68,8 @@ def to_forest(
 def _check(branches: Branches, roots: np.ndarray, outcomes: Outcomes) -> None:
     if not roots.size:
         raise ValueError("it has no trees")
-    if outcomes.target_count < 1:
-        raise ValueError("it has no targets")
+    if not 0 < outcomes.target_count <= _MOST_LEAF_VALUES:
+        raise ValueError(f"it has {outcomes.target_count} targets")
     for what, values, start, stop in (
         ("branch mode", branches.modes, 0, Mode.LEAF),
         ("feature", branches.features, 0, 2**31 - 1),

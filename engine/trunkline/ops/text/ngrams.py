@@ -11,7 +11,7 @@ from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import INTERNAL, AxisMap, lowering, op
-from trunkline.ops.text.tokens import MARKS, TOKENS, Splitter
+from trunkline.ops.text.tokens import MARKS, SPLIT_TEXTS, Splitter
 
 
 class Vocabulary:
@@ -79,7 +79,7 @@ def _tokenizer_of(x: Value, pool: Collection[Any]) -> Node | None:
     """The node that splits one text for each row of `x`, if nothing that it adds to the tokens is ever counted."""
     if (flatten := x.made_by("Flatten")) and flatten.attrs["axis"] in (1, -1):
         x = flatten.input(0)
-    node = x.made_by(TOKENS)
+    node = x.made_by(SPLIT_TEXTS)
     if node is None or node.input(0).rank != 1:
         return None
     added = [node.attrs["pad_value"], *(MARKS if node.attrs["mark"] else ())]

@@ -12,7 +12,7 @@ from trunkline.ops.registry import INTERNAL, lowering, op
 from trunkline.ops.text.patterns import compile_pattern
 from trunkline.ops.text.strings import STRING, padded
 
-TOKENS = f"{INTERNAL}.Tokens"
+SPLIT_TEXTS = f"{INTERNAL}.SplitTexts"
 MARKS = ("\x02", "\x03")
 
 _RUN_OF_A_CLASS = re.compile(r"\[\^?(?:\w-\w|[\w '])+\]\+", re.ASCII)
@@ -89,15 +89,15 @@ def tokenizer(
     tokenexp: str = "",
 ) -> Value:
     splitter = Splitter(tokenexp, separators, mincharnum)
-    return b.op("Tokens", x, domain=INTERNAL, splitter=splitter, mark=bool(mark), pad_value=pad_value)
+    return b.op("SplitTexts", x, domain=INTERNAL, splitter=splitter, mark=bool(mark), pad_value=pad_value)
 
 
 def _tokens_type(node: Node) -> Type:
     return Type(STRING, (*node.input(0).shape, facts.fresh()))
 
 
-@op("Tokens", domain=INTERNAL, shape=_tokens_type)
-def tokens(x: np.ndarray, *, splitter: Splitter, mark: bool, pad_value: str) -> np.ndarray:
+@op("SplitTexts", domain=INTERNAL, shape=_tokens_type)
+def split_texts(x: np.ndarray, *, splitter: Splitter, mark: bool, pad_value: str) -> np.ndarray:
     rows = list(map(splitter.split, x.flat))
     if mark and any(rows):
         rows = [[MARKS[0], *row, MARKS[1]] for row in rows]

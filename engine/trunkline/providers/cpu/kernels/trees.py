@@ -60,7 +60,7 @@ class _Block:
     ) -> None:
         self.k, self.aggregate, self.dtype = k, aggregate, out.dtype
         self.forest = PackedForest(*(k.pointer(View.of(part)) for part in forest))
-        self.leaves = leaves and k.pointer(leaves)
+        self.leaves = k.pointer(leaves) if leaves else None
         self.key_dtype, self.columns = forest.columns.dtype, forest.columns.shape[1]
         self.tree_count, self.search_count = k.size(forest.trees.shape[0]), k.size(forest.searches.shape[0])
         self.targets, self.bits = int(out.shape[1]), column_bits(self.columns)
@@ -201,8 +201,8 @@ class _Block:
 
     def _each(self, places: Sequence[Variable], count: Val, visit: Callable[[Val, Val], None]) -> None:
         reached = self.k.array(I64, len(places))
-        for lane, place in enumerate(places):
-            reached[lane] = place.value
+        for index, place in enumerate(places):
+            reached[index] = place.value
         with self.k.loop(0, count) as lane:
             visit(lane, reached[lane])
 

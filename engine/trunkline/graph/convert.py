@@ -114,18 +114,20 @@ class Converter:
             return self.reader.sparse(attr.sparse_tensor).array
         if attr.type == AttributeProto.TYPE_PROTO:
             return attr.tp.SerializeToString()
+        if domain == "ai.onnx.ml" and attr.type in (AttributeProto.INTS, AttributeProto.FLOATS):
+            # Not by way of a list: protobuf hands NumPy the whole field at once.
+            return np.array(attr.ints, "i8") if attr.type == AttributeProto.INTS else np.array(attr.floats, "f4")
         try:
             value = onnx.helper.get_attribute_value(attr)
             if attr.type == AttributeProto.STRINGS:
-                value = [text.decode() for text in value]
+                value = list(map(bytes.decode, value))
             if not isinstance(value, list):
                 return value.decode() if isinstance(value, bytes) else value
         except ValueError as error:
             raise InvalidGraph(f"attribute {attr.name!r} is damaged: {error}") from None
-        return np.array(value, _LIST_DTYPES.get(attr.type, object)) if domain == "ai.onnx.ml" else tuple(value)
+        return np.array(value, object) if domain == "ai.onnx.ml" else tuple(value)
 
 
-_LIST_DTYPES: dict[int, type] = {AttributeProto.INTS: np.int64, AttributeProto.FLOATS: np.float32}
 _CONSTANT_DTYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
 
 

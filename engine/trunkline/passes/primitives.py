@@ -75,6 +75,12 @@ def power(g: Builder, node: Node) -> Value:
     return result if exponent > 0 else g.op("Div", 1.0, result)
 
 
+@RULES.on("IsInf")
+def is_infinite(g: Builder, node: Node) -> Value:
+    signs = ((np.inf, "detect_positive"), (-np.inf, "detect_negative"))
+    return g.op("Or", *(g.op("Equal", node.input(0), bound if node.attrs[name] else np.nan) for bound, name in signs))
+
+
 @RULES.on("Conv")
 def bias_as_epilogue(g: Builder, node: Node) -> Value | None:
     if (bias := node.optional(2)) is None:

@@ -73,4 +73,4 @@ def _fuses(node: Node) -> bool:
     if kind in REDUCTIONS:
         reduced_axes(node)
         return dtype.kind == "f" or (dtype != BOOL and kind != "ReduceMean")
-    return dtype.kind == "f" if kind in FLOATING else kind in ELEMENTWISE
+    return dtype.kind == "f" if kind in FLOATING or kind == "IsInf" else kind in ELEMENTWISE

@@ -7,7 +7,7 @@ from trunkline_server.repository import triton_config
 from trunkline_server.repository.config import ModelConfig, validate_config
 from trunkline_server.repository.discovery import MLSERVER_CONFIG, MODEL_TOML, TRITON_CONFIG, ModelSource
 from trunkline_server.repository.errors import LoadError
-from trunkline_server.repository.files import Files, read_json, read_text
+from trunkline_server.repository.files import Files, read_json, read_text, stays_below
 
 
 def read_config(source: ModelSource, files: Files, override: str | None = None) -> tuple[ModelConfig, list[str]]:
@@ -15,7 +15,7 @@ def read_config(source: ModelSource, files: Files, override: str | None = None) 
     if source.problem:
         raise LoadError(source.problem)
     if override:
-        return triton_config.from_json(override, source.name)
+        return _from_request(override, source)
     if source.file:
         toml = files.find(f"{source.file.stem}.toml", [source.folder])
         return (_from_toml(toml) if toml else ModelConfig()), []
@@ -28,6 +28,15 @@ def read_config(source: ModelSource, files: Files, override: str | None = None) 
         config, notes = ModelConfig(), []
     toml = files.find(MODEL_TOML, [source.folder])
     return (_from_toml(toml, config) if toml else config), notes
+
+
+def _from_request(text: str, source: ModelSource) -> tuple[ModelConfig, list[str]]:
+    """Labels are shown to clients, so a client may name only a file that is the model's own."""
+    config, notes = triton_config.from_json(text, source.name)
+    for name in (output.labels_file for output in config.outputs.values() if output.labels_file):
+        if source.file or not stays_below(name):
+            raise LoadError(f"config: label_filename {name!r} is not in a folder of the model's own")
+    return config, notes
 
 
 def _from_toml(path: Path, base: ModelConfig | None = None) -> ModelConfig:

@@ -29,6 +29,10 @@ def unchanged(seen: Stamps) -> bool:
     return stamps(seen) == seen
 
 
+def stays_below(name: str) -> bool:
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
 def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 

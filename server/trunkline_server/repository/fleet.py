@@ -165,6 +165,8 @@ class Fleet:
         except LoadError:
             self._retire([model])
             raise
+        if predecessor := entry.pick(version) or entry.pick(""):
+            await model.derive_like(predecessor)
         entry.recipes[version] = recipe
         about = {"model": entry.name, "version": version}
         for warning in model.warnings:

@@ -12,7 +12,7 @@ from trunkline.graph import wire
 from trunkline_server.repository.config import ModelConfig
 from trunkline_server.repository.discovery import FOREIGN_MODEL_FILES, TOKENIZER, ModelSource, onnx_files
 from trunkline_server.repository.errors import LoadError
-from trunkline_server.repository.files import Files, real
+from trunkline_server.repository.files import Files, real, stays_below
 from trunkline_server.repository.shared_tensors import supply_shared_tensors
 from trunkline_server.repository.triton_config import EXPORT_HINT
 
@@ -30,7 +30,7 @@ def find_graph(source: ModelSource, version: int, config: ModelConfig, files: Fi
         files.exists(source.file)
         return source.file
     folder = source.versions[version]
-    if config.file and (Path(config.file).is_absolute() or ".." in Path(config.file).parts):
+    if not stays_below(config.file):
         raise LoadError(f"{config.file!r} leads outside the model's folder")
     names = [config.file] if config.file else ["model.onnx", "onnx/model.onnx"]
     # Triton takes a folder in the file's place, for a model with external data.

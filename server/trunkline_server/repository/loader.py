@@ -14,7 +14,7 @@ from trunkline_server.repository.errors import LoadError
 from trunkline_server.repository.files import Files, unchanged
 from trunkline_server.repository.graph_file import find_graph, open_graph
 from trunkline_server.repository.model import Graph, ServedModel
-from trunkline_server.repository.text import TextAssets, TextInput, read_text_assets
+from trunkline_server.repository.text import TextAssets, TextInput, TextUnavailable, read_text_assets
 from trunkline_server.repository.warmup import warm_up
 from trunkline_server.request import TensorSpec
 from trunkline_server.scheduler import Scheduler
@@ -85,7 +85,11 @@ def _build(recipe: Recipe, options: Any, providers: list) -> tuple[Graph, TextAs
     graph = _described(opened.session, opened.labels, recipe)
     if "input_ids" not in graph.inputs:
         return graph, None
-    return graph, read_text_assets([path.parent, *_text_folders(recipe)], config.text, files)
+    try:
+        return graph, read_text_assets([path.parent, *_text_folders(recipe)], config.text, files)
+    except TextUnavailable as error:
+        recipe.notes.append(f"it takes only tensors: {error}")
+        return graph, None
 
 
 def _text_folders(recipe: Recipe) -> list[Path]:

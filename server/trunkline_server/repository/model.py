@@ -1,11 +1,12 @@
 """One loaded version of a model."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from trunkline_server.errors import InvalidRequest, as_server_error
+from trunkline_server.errors import InvalidRequest, ServerError, as_server_error
 from trunkline_server.repository import signature
 from trunkline_server.repository.config import ModelConfig, QueueConfig
 from trunkline_server.repository.signature import Specs
@@ -66,7 +67,7 @@ class ServedModel:
         self.stats = self.lane.stats
         self._scheduler = scheduler
         self._all_outputs = tuple(self.outputs)
-        self._derived: dict[Hashable, asyncio.Future[ServedModel]] = {}
+        self._derived: dict[tuple[Any, ...], asyncio.Future[ServedModel]] = {}
         self._retired = False
 
     def triton_config(self) -> dict[str, Any]:
@@ -104,16 +105,23 @@ class ServedModel:
         if max(sizes, default=0) > (limit := self.config.max_batch_size):
             raise InvalidRequest(f"inference request batch-size must be <= {limit} for '{self.name}'")
 
-    async def derive(self, key: Hashable, build: Callable[[], Any]) -> "ServedModel":
-        """The model that `build` makes of this one's session. It is built once, and counted and retired with this."""
+    async def derive(self, build: Callable[..., Any], *arguments: Hashable) -> "ServedModel":
+        """The model of `build(session, *arguments)`. It is built once, and counted and retired with this one."""
+        key = (build, *arguments)
         if key not in self._derived:
-            self._derived[key] = asyncio.ensure_future(self._build_derived(key, build))
+            self._derived[key] = asyncio.ensure_future(self._build_derived(build, *arguments))
         task = self._derived[key]
         return task.result() if task.done() else await asyncio.shield(task)
 
-    async def _build_derived(self, key: Hashable, build: Callable[[], Any]) -> "ServedModel":
+    async def derive_like(self, predecessor: "ServedModel") -> None:
+        """Build what callers derived from the model that this one replaces, so that they do not wait after the swap."""
+        for key in list(predecessor._derived):
+            with contextlib.suppress(ServerError):  # the new graph may not suit it; a caller that asks is told
+                await self.derive(*key)
+
+    async def _build_derived(self, build: Callable[..., Any], *arguments: Hashable) -> "ServedModel":
         def make() -> ServedModel:
-            session = build()
+            session = build(self.session, *arguments)
             graph = Graph(
                 session, signature.graph_inputs(session, ModelConfig()), signature.graph_outputs(session, {}, [])
             )
@@ -122,7 +130,7 @@ class ServedModel:
         try:
             derived = await asyncio.to_thread(make)
         except Exception as error:
-            del self._derived[key]
+            del self._derived[build, *arguments]
             raise as_server_error(error) from None
         if self._retired:
             await derived.retire()

@@ -32,6 +32,9 @@ def graph_outputs(session: Any, labels: Mapping[str, tuple[str, ...]], notes: li
             notes.append(f"output '{arg.name}' is not served: the protocol cannot carry a {arg.type}")
     if not specs:
         raise LoadError("the model has no output that the protocol can carry")
+    fixed = [spec for spec in specs.values() if spec.shape and spec.shape[0] != -1]
+    if fixed and session.batching().rows_independent:  # LightGBM's converter declares one label for any batch
+        specs |= {spec.name: replace(spec, shape=(-1, *(spec.shape or ())[1:])) for spec in fixed}
     return specs
 
 

@@ -37,6 +37,10 @@ _DEFAULT_MAX_TOKENS = 512
 _MAX_TOKENS_IN_A_REQUEST = 1 << 22
 
 
+class TextUnavailable(LoadError):
+    """The optional package is not installed."""
+
+
 class Vocabulary:
     """A tokenizer that neither pads nor truncates. A family's models share one, as they do their weights."""
 
@@ -46,7 +50,7 @@ class Vocabulary:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            raise LoadError("text needs the tokenizers package: pip install 'trunkline[text]'") from None
+            raise TextUnavailable("text needs the tokenizers package: pip install 'trunkline[text]'") from None
         try:
             self.tokenizer = Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
@@ -146,11 +150,11 @@ class TextInput:
         """Each row is one text, or a pair. Rows are padded on the right; the engine does not compute padding."""
         if texts.shape[1:] not in ((), (1,), (2,)):
             raise InvalidRequest(f"input '{self.name}' must have shape [n], [n, 1] or, for pairs, [n, 2]")
-        rows = [
-            [text.lower() if self.assets.lowercase else text for text in np.atleast_1d(row).tolist()] for row in texts
-        ]
         columns = [
-            self.assets.tokenizer.encode_batch_fast(list(column), add_special_tokens=False) for column in zip(*rows)
+            self.assets.tokenizer.encode_batch_fast(
+                [text.lower() for text in column] if self.assets.lowercase else column, add_special_tokens=False
+            )
+            for column in np.atleast_2d(texts.T).tolist()
         ]
         encodings = [self._finish(parts) for parts in zip(*columns)]
         shape = len(encodings), max(map(len, encodings), default=0)

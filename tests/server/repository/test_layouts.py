@@ -1,11 +1,12 @@
 import json
+import sys
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests.server.repository.support import model_of, scaler, tensor, write, write_with_external_data
-from trunkline_server.errors import NotFound, Unavailable
+from tests.server.repository.support import model_of, scaler, tensor, token_sum, write, write_with_external_data
+from trunkline_server.errors import InvalidRequest, NotFound, Unavailable
 from trunkline_server.repository import RepositoryError
 
 
@@ -175,3 +176,24 @@ def test_zipmap_is_served_as_scores_with_labels(serve, classes):
     spec = served.repository.get("m").outputs["probability"]
     assert (spec.datatype, spec.shape, spec.labels) == ("FP32", (-1, 2), tuple(map(str, *classes.values())))
     assert served.infer("m", x=np.float32([[1, 2]]))["probability"].tolist() == [[-1, -2]]
+
+
+@pytest.mark.parametrize(("model", "file"), [("flat", "notes.txt"), ("own", "../notes.txt")])
+def test_a_clients_configuration_cannot_read_other_files_as_labels(serve, model, file):
+    files = {"flat.onnx": scaler(1), "own/model.onnx": scaler(1), "notes.txt": "private"}
+    served = serve(files, model_control_mode="explicit")
+    with pytest.raises(InvalidRequest, match="not in a folder of the model's own"):
+        served.run(served.repository.load(model, json.dumps({"output": [{"name": "y", "label_filename": file}]})))
+
+
+def test_without_the_tokenizers_package_a_text_model_still_takes_tensors(serve, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    model = serve({"m/model.onnx": token_sum(), "m/tokenizer.json": "{}"}).repository.get("m")
+    assert model.text is None
+    assert "trunkline[text]" in model.warnings[0]
+
+
+def test_a_wrongly_fixed_batch_axis_on_an_output_is_shown_as_free(serve):
+    negate = model_of([helper.make_node("Neg", ["x"], ["y"])], [tensor("x", ["n", 2])], [tensor("y", [1, 2])])
+    models = serve({"wrong.onnx": negate, "fixed.onnx": scaler(1, batch=1)}).repository.models()
+    assert [(model.outputs["y"].shape, model.has_batch_axis) for model in models] == [((1, 4), False), ((-1, 2), True)]

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
+import trunkline as rt
 from tests.server.repository.support import scaler, write, write_with_external_data
 from trunkline_server.errors import InvalidRequest, NotFound, Unavailable
 from trunkline_server.repository import RepositoryError
@@ -173,3 +174,20 @@ def test_shared_weights_count_once_and_without_eviction_the_budget_refuses(serve
 def test_the_default_budget_follows_the_containers_limit(tmp_path):
     write(tmp_path, {"unlimited": "max\n", "limited": "1000000\n"})
     assert default_budget([tmp_path / "unlimited", tmp_path / "absent", tmp_path / "limited"]) == 700_000
+
+
+def test_a_derived_model_is_built_once_and_again_before_a_swap(serve, root):
+    served, bases = serve({"m.onnx": scaler(1)}), []
+
+    def build(session, factor):
+        bases.append(session)
+        return rt.InferenceSession(scaler(factor).SerializeToString())
+
+    old = served.repository.get("m")
+    assert served.run(old.derive(build, 7)) is served.run(old.derive(build, 7))
+    write(root, {"m.onnx": scaler(2)})
+    served.poll()
+    new = served.repository.get("m")
+    assert bases == [old.session, new.session]
+    assert served.run(new.derive(build, 7)).stats is new.stats
+    assert len(bases) == 2

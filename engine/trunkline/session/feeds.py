@@ -35,6 +35,10 @@ def _checked(value: Any, port: Port) -> Any:
     return array
 
 
+def has_stray_objects(array: np.ndarray) -> bool:
+    return array.dtype == object and not set(map(type, array.flat)) <= {str}
+
+
 def _as_array(value: Any, port: Port) -> np.ndarray:
     try:
         array = np.asarray(value, None if hasattr(value, "dtype") else port.dtype)
@@ -42,6 +46,10 @@ def _as_array(value: Any, port: Port) -> np.ndarray:
         raise InvalidArgument(f"input {port.name!r} is not a {port.type}: {error}") from None
     if array.dtype.kind in "UST":
         return array.astype(str if array.dtype.kind == "S" else object).astype(object)
+    if port.dtype == object and has_stray_objects(array):
+        # A table's object column may hold None, NaN or numbers, which ONNX Runtime reads as their text.
+        texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat)
+        return np.fromiter(texts, object, array.size).reshape(array.shape)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

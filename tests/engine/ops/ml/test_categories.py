@@ -66,3 +66,12 @@ def test_numeric_search_at_every_position(count):
     keys = np.random.default_rng(count).permutation(count) * 2
     x = np.arange(-2, 2 * count + 2)
     assert_matches_peer(one_node("LabelEncoder", [x], keys_int64s=keys.tolist(), values_int64s=range(count)), x)
+
+
+def test_objects_that_are_not_strings_are_read_as_their_text_on_every_run():
+    x = strings([1, None, np.nan, "a", 2.5])
+    model = one_node("LabelEncoder", [x], keys_strings=["1", "None", "nan", "a", "2.5"], values_int64s=range(5))
+    assert_matches_peer(model, x)
+    session = load(model)
+    assert run(session, strings([b"a"] * 5))[0].tolist() == [3] * 5
+    assert run(session, x)[0].tolist() == [0, 1, 2, 3, 4]

@@ -118,8 +118,8 @@ class PaddingWalk:
         elif node.kind in REPEATS:
             source = () if node.kind == "ConstantOfShape" else node.input(0).shape
             for axis, (before, after) in enumerate(zip((1,) * (len(shape) - len(source)) + source, shape)):
-                if before == 1 and (count := exact_quotient(after, self._length)) is not None:
-                    yield Along(axis, outer=count)
+                if before == 1 and (outer := exact_quotient(after, self._length)) is not None:
+                    yield Along(axis, outer)
 
     def _carried(self, node: Node) -> Axes:
         """The token axes that the output takes from the inputs."""

@@ -37,6 +37,8 @@ class Padding:
     """The inputs to pad, the mask among them."""
     outputs: tuple[str, ...]
     """The outputs whose axis 1 must be cut back to each request's length."""
+    free: bool = False
+    """Whether the engine packs the real tokens together, and so spends no compute on padding."""
 
 
 @dataclass(frozen=True, slots=True)

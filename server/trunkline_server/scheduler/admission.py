@@ -57,12 +57,14 @@ class Admission:
         return self._victims(job, excess) or _refusal("bytes", wait)
 
     def hold(self, job: Job) -> None:
-        self.held_bytes += _footprint(job)
-        job.flow.held_bytes += _footprint(job)
+        footprint = _footprint(job)
+        self.held_bytes += footprint
+        job.flow.held_bytes += footprint
 
     def release(self, job: Job) -> None:
-        self.held_bytes -= _footprint(job)
-        job.flow.held_bytes -= _footprint(job)
+        footprint = _footprint(job)
+        self.held_bytes -= footprint
+        job.flow.held_bytes -= footprint
 
     def eviction(self, job: Job) -> Refusal:
         return _refusal("evicted", self._wait(job.flow, job.flow.backlog()))

@@ -14,8 +14,8 @@ import numpy as np
 import trunkline as rt
 from trunkline_server.errors import DeadlineExceeded, Overloaded, ServerError, as_server_error
 from trunkline_server.scheduler.admission import Admission, Refusal
-from trunkline_server.scheduler.execution import Execution, join_parts
-from trunkline_server.scheduler.lane import Call, Lane, Session
+from trunkline_server.scheduler.execution import Execution
+from trunkline_server.scheduler.lane import Call, Lane, Parts, Session
 from trunkline_server.scheduler.planner import QUANTUM, Planner
 from trunkline_server.scheduler.runners import Runners
 from trunkline_server.scheduler.settings import QueuePolicy, SchedulerLimits
@@ -52,6 +52,7 @@ class Scheduler:
         self._planner = Planner(self.threads, self.limits.guaranteed_share)
         self._admission = Admission(self.limits, self.threads, self._planner.flows)
         self._runners = Runners()
+        self._inline_options = rt.RunOptions()  # shared, since nothing can pause or stop a run on the loop
         self._executions: dict[Batch, Execution] = {}
         self._lanes: set[Lane] = set()
         self._dispatch_due = False
@@ -116,9 +117,23 @@ class Scheduler:
         `timeout` is in seconds and subject to the model's policy. `deadline`, by `time.monotonic`, always binds.
         Raises `Overloaded` if the request is refused.
         """
-        now, answer = monotonic(), _Answer()
-        call = self._make_call(lane, inputs, tuple(outputs), lane.policy.priority_for(priority), now, answer)
-        policy, _ = lane.level(call.flow.priority)
+        now, answer, route = monotonic(), _Answer(), lane.route(tuple(outputs))
+        flow, policy, level = lane.level(priority)
+        layout = route.layout_of(inputs)
+        call = Call(
+            flow,
+            now,
+            layout.size(inputs),
+            layout.rows,
+            layout.merge_key(inputs),
+            max_padding=route.max_padding,
+            may_inline=layout.predictable and route.warm,
+            lane=lane,
+            route=route,
+            level=level,
+            inputs=inputs,
+            future=answer,
+        )
         binding = math.inf if deadline is None else deadline
         expiry = now + (policy.timeout_for(timeout) or math.inf)
         call.deadline = min(binding, expiry)
@@ -130,31 +145,6 @@ class Scheduler:
             self._set_timer(call, call.deadline, binding)
         self._dispatch_soon()
         return answer
-
-    def _make_call(
-        self,
-        lane: Lane,
-        inputs: Mapping[str, np.ndarray],
-        outputs: tuple[str, ...],
-        priority: int,
-        now: float,
-        answer: _Answer,
-    ) -> Call:
-        route = lane.route(outputs)
-        layout = route.layout_of(inputs)
-        return Call(
-            self._planner.flow(lane.profile, priority),
-            now,
-            layout.size(inputs),
-            layout.rows,
-            layout.merge_key(inputs),
-            may_inline=layout.predictable and route.warm,
-            lane=lane,
-            route=route,
-            level=lane.level(priority)[1],
-            inputs=inputs,
-            future=answer,
-        )
 
     def _admit(self, call: Call, max_queue_size: int, now: float) -> None:
         verdict = self._admission.check(call, max_queue_size)
@@ -224,7 +214,8 @@ class Scheduler:
         return bool(inline)
 
     def _open(self, batch: Batch, now: float) -> Execution:
-        execution = self._executions[batch] = Execution(batch)
+        options = self._inline_options if batch.inline else rt.RunOptions()
+        execution = self._executions[batch] = Execution(batch, options)
         execution.lane.outstanding += 1
         for piece in batch.pieces:
             call = cast(Call, piece.job)
@@ -280,19 +271,17 @@ class Scheduler:
 
     def _deliver(self, piece: Piece, outputs: list[Any], phases: Phases, now: float) -> None:
         call = cast(Call, piece.job)
-        stats = call.lane.stats
-        call.rows_done += piece.stop - piece.start
-        if call.rows_done < call.rows or call.parts:
-            call.parts[piece.start] = outputs
-            call.spent.add(phases)
-            if call.rows_done < call.rows:
+        if piece.stop - piece.start < call.rows:
+            parts = call.parts = call.parts or Parts()
+            parts.add(piece, outputs, phases)
+            if parts.rows < call.rows:
                 return
             try:
-                outputs = join_parts([call.parts[start] for start in sorted(call.parts)])
+                outputs, phases = parts.joined(), parts.phases
             except (ValueError, MemoryError) as error:
                 self._fail(call, as_server_error(error))
                 return
-            phases = call.spent
+        stats = call.lane.stats
         assert call.started is not None
         stats.rows += call.rows
         stats.compute.add(phases)
@@ -321,7 +310,7 @@ class Scheduler:
 
     def _settle(self, call: Call) -> None:
         call.settled = True
-        call.inputs, call.parts = {}, {}
+        call.inputs, call.parts = {}, None
         cast(_Answer, call.future).on_cancel = None  # breaks the cycle, so that arrays are freed without the collector
         if call.timer is not None:
             call.timer.cancel()

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -38,14 +37,14 @@ class Report:
 class Execution:
     """A batch on its way through the engine. It is made on the event loop; `run` may be called on any thread."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, options: rt.RunOptions) -> None:
         first = cast(Call, batch.pieces[0].job)
         self.batch = batch
         self.lane: Lane = first.lane
         self.level = first.level
         self.route = first.route
         self.was_warm = first.route.warm
-        self.options = rt.RunOptions()
+        self.options = options
         self.options.threads = batch.threads
         self.report = Report()
         self.terminated_at: float | None = None
@@ -99,14 +98,6 @@ class Execution:
                 column = [rows[:, : part.inputs[padding.mask].shape[1]] for part, rows in zip(slices, column)]
             columns.append(column)
         return list(map(list, zip(*columns)))
-
-
-def join_parts(parts: Sequence[list[Any]]) -> list[Any]:
-    """Put together the outputs of a request that ran in several pieces."""
-    return [
-        np.concatenate(column) if isinstance(column[0], np.ndarray) else list(itertools.chain(*column))
-        for column in zip(*parts)
-    ]
 
 
 def _slice(piece: Piece) -> _Slice:

@@ -10,8 +10,6 @@ PATIENCE = 60.0
 """A job without a deadline queues as if it had this one, so that a stream of jobs with deadlines cannot starve it."""
 LOOKAHEAD = 64
 """How many jobs that do not fit are passed over in search of batch-mates."""
-MAX_PADDING = 8
-"""Padding costs no compute, but it does take memory in the merged inputs and outputs."""
 
 _tickets = itertools.count(1)
 _Entry = tuple[float, int, Job]
@@ -88,7 +86,9 @@ class Flow:
         """
         while len(self.jobs) > 1:
             job = self.head()
-            if now + self.profile.cost.sure_cost(job.waiting_size) / threads <= job.deadline or not job.may_expire:
+            if job.deadline == math.inf or not job.may_expire:
+                return
+            if now + self.profile.cost.sure_cost(job.waiting_size) / threads <= job.deadline:
                 return
             self.discard(job)
 
@@ -100,14 +100,17 @@ class Flow:
             head.next_row = head.rows
             return Batch(self, [Piece(head, 0, head.rows)], head.size, head.rows, head.deadline)
 
+        if batch := self._take_all(head, size_limit):
+            return batch
         batch = Batch(self, [], 0, 0, head.deadline)
         size_limit = min(size_limit, max(head.waiting_size, self._size_in_time(head.deadline - now, threads)))
-        widest, passed = 0, list[_Entry]()
+        widest = 0
+        passed: list[_Entry] = []
         while len(passed) < min(len(self.jobs), LOOKAHEAD):
             job = self.head()
             row_size = max(job.size_of(1), 1)
             padded_size = max(widest, row_size) * (batch.rows + 1)
-            if job.merge_key != head.merge_key or padded_size > MAX_PADDING * (batch.size + row_size):
+            if job.merge_key != head.merge_key or padded_size > head.max_padding * (batch.size + row_size):
                 passed.append(heapq.heappop(self._heap))
                 continue
             rows = self._rows_that_fit(batch, job, size_limit)
@@ -118,6 +121,25 @@ class Flow:
                 break
         for entry in passed:
             heapq.heappush(self._heap, entry)
+        return batch
+
+    def _take_all(self, head: Job, size_limit: int) -> Batch | None:
+        """The usual case for a quick model, in which picking jobs one by one would cost more than running them."""
+        if self.waiting_size > size_limit or len(self.jobs) > 4 * LOOKAHEAD:
+            return None
+        if self.timed_size or head.max_padding < math.inf:
+            return None
+        key = head.merge_key
+        pieces = [Piece(job, job.next_row, job.rows) for job in self.jobs if job.merge_key == key]
+        rows = sum([stop - start for _, start, stop in pieces])
+        if len(pieces) < len(self.jobs) or 0 < self.profile.max_rows < rows:
+            return None
+        batch = Batch(self, pieces, self.waiting_size, rows, math.inf)
+        for job in self.jobs:
+            job.next_row, job.ticket = job.rows, 0
+        self.jobs.clear()
+        self._heap.clear()
+        self.waiting_size, self.latest_deadline = 0, -math.inf
         return batch
 
     def _rows_that_fit(self, batch: Batch, job: Job, size_limit: int) -> int:

@@ -1,6 +1,7 @@
 """A loaded model as the scheduler sees it, and a call to one."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ import numpy as np
 
 from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Padding
+from trunkline_server.scheduler.flow import Flow
 from trunkline_server.scheduler.route import Route
 from trunkline_server.scheduler.settings import LevelPolicy, QueuePolicy
-from trunkline_server.scheduler.work import Job, Profile
+from trunkline_server.scheduler.work import Job, Piece, Profile
 from trunkline_server.telemetry import LevelStats, ModelStats
 from trunkline_server.telemetry.stats import Phases
 
@@ -44,7 +46,7 @@ class Lane:
         """Unanswered requests and unfinished batches."""
         self.drained = asyncio.Event()
         self._routes: Bounded[tuple[str, ...], Route] = Bounded(MAX_ROUTES)
-        self._levels: dict[int, tuple[LevelPolicy, LevelStats]] = {}
+        self._levels: dict[int, tuple[Flow, LevelPolicy, LevelStats]] = {}
 
         proof = session.batching()
         self.batched = self._merges(proof)
@@ -58,9 +60,15 @@ class Lane:
             message = "the configuration asks for batching, which could change answers, so requests run singly: %s"
             logger.warning(message, proof.reason, extra={"model": stats.name, "version": stats.version})
 
-    def level(self, priority: int) -> tuple[LevelPolicy, LevelStats]:
+    def level(self, asked: int) -> tuple[Flow, LevelPolicy, LevelStats]:
+        """Return the queue, policy and counters for a request that asks for this priority."""
+        priority = self.policy.priority_for(asked)
         if priority not in self._levels:
-            self._levels[priority] = self.policy.level(priority), self.stats.level(priority)
+            self._levels[priority] = (
+                Flow(self.profile, priority),
+                self.policy.level(priority),
+                self.stats.level(priority),
+            )
         return self._levels[priority]
 
     def route(self, outputs: tuple[str, ...]) -> Route:
@@ -78,6 +86,27 @@ class Lane:
         return proof.padding if self.policy.packing and self._merges(proof) else None
 
 
+@dataclass(slots=True)
+class Parts:
+    """The finished pieces of a call."""
+
+    outputs: dict[int, list[Any]] = field(default_factory=dict)
+    """By first row."""
+    rows: int = 0
+    phases: Phases = field(default_factory=Phases)
+
+    def add(self, piece: Piece, outputs: list[Any], phases: Phases) -> None:
+        self.outputs[piece.start] = outputs
+        self.rows += piece.stop - piece.start
+        self.phases.add(phases)
+
+    def joined(self) -> list[Any]:
+        return [
+            np.concatenate(column) if isinstance(column[0], np.ndarray) else list(itertools.chain(*column))
+            for column in zip(*(self.outputs[start] for start in sorted(self.outputs)))
+        ]
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Call(Job):
     """A job with its arrays and its caller."""
@@ -89,7 +118,5 @@ class Call(Job):
     future: asyncio.Future[list[Any]]
     timer: asyncio.TimerHandle | None = None
     started: float | None = None
-    parts: dict[int, list[Any]] = field(default_factory=dict)
-    """Outputs of the finished pieces of a call that was cut, by first row."""
-    rows_done: int = 0
-    spent: Phases = field(default_factory=Phases)
+    parts: Parts | None = None
+    """Set once a piece of a call that was cut has finished."""

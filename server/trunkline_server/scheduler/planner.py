@@ -5,11 +5,10 @@ deadline and fair share. A running batch that gets none is paused; that is all t
 """
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from trunkline_server.scheduler.flow import Flow
-from trunkline_server.scheduler.work import Batch, Job, Profile
+from trunkline_server.scheduler.work import Batch, Job
 
 QUANTUM = 0.01
 """How long a batch runs before a peer of its level may take over, and how long a starved level runs in its turn."""
@@ -47,12 +46,6 @@ class Planner:
         self._levels: dict[int, Level] = {}
         self._active: dict[int, Level] = {}
         self._now = -math.inf
-
-    @staticmethod
-    def flow(profile: Profile, priority: int) -> Flow:
-        if priority not in profile.flows:
-            profile.flows[priority] = Flow(profile, priority)
-        return profile.flows[priority]
 
     @property
     def contended(self) -> bool:
@@ -113,8 +106,7 @@ class Planner:
         """Choose the level's batches, and return the threads left for less urgent ones."""
         flows = self._ranked(level)
         # Inline runs use the event loop's thread, so they need not wait for the peers that hold the pool's.
-        for flow in flows:
-            self._start_inline(flow, chosen, plan)
+        flows = [flow for flow in flows if not self._start_inline(flow, chosen, plan)]
         for flow in flows:
             for batch in flow.batches:
                 if batch.running and self._now - batch.resumed < QUANTUM:
@@ -122,11 +114,12 @@ class Planner:
         for flow in flows:
             for batch in flow.batches:
                 free -= self._keep(batch, free, chosen)
-            while flow.jobs and all(batch in chosen and not batch.inline for batch in flow.batches):
+            while flow.jobs and chosen.issuperset(flow.batches):
                 threads = self._threads_for_new(flow, free)
                 if not threads:
                     break
                 free -= threads
+                flow.skip_hopeless(self._now, self.threads)
                 self._start(flow, threads, flow.profile.cost.batch_bytes, chosen, plan)
         return free
 
@@ -154,16 +147,17 @@ class Planner:
         wanted = profile.cost.threads_for(flow.next_size(), min(self.threads, profile.max_threads or self.threads))
         return min(wanted, free) if 2 * free > wanted else 0
 
-    def _start_inline(self, flow: Flow, chosen: set[Batch], plan: Plan) -> None:
-        quick_bytes = flow.profile.cost.quick_bytes
+    def _start_inline(self, flow: Flow, chosen: set[Batch], plan: Plan) -> bool:
         if not flow.jobs or flow.batches:
-            return
+            return False
         flow.skip_hopeless(self._now, self.threads)
-        if flow.head().may_inline and flow.next_size() <= quick_bytes:
-            self._start(flow, 1, quick_bytes, chosen, plan).inline = True
+        quick_bytes = flow.profile.cost.quick_bytes
+        if not flow.head().may_inline or flow.next_size() > quick_bytes:
+            return False
+        self._start(flow, 1, quick_bytes, chosen, plan).inline = True
+        return True
 
     def _start(self, flow: Flow, threads: int, size_limit: int, chosen: set[Batch], plan: Plan) -> Batch:
-        flow.skip_hopeless(self._now, self.threads)
         batch = flow.cut_batch(self._now, threads, size_limit)
         batch.threads = threads
         batch.expected_cost = flow.profile.cost.sure_cost(batch.size)
@@ -177,13 +171,15 @@ class Planner:
     def _advance(self, now: float) -> None:
         """Charge the time since the last event to the batches that ran in it."""
         elapsed, self._now = now - self._now, now
-        used: defaultdict[int, float] = defaultdict(float)
+        if not self.batches:
+            return
+        used: dict[int, float] = {}
         for batch in self.batches:
             if batch.running:
                 batch.ran += elapsed
                 share = elapsed * batch.threads / self.threads
                 batch.flow.service += share
-                used[batch.flow.priority] += share
+                used[batch.flow.priority] = used.get(batch.flow.priority, 0.0) + share
         for priority, share in used.items():
             self._charge(self._active[priority], share)
 

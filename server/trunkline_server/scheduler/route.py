@@ -1,5 +1,6 @@
 """Which requests to a model may share a batch."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Feed, Padding
 
 MAX_LAYOUTS = 1024
+MAX_FREE_PADDING = 8.0
+"""Where the engine skips padding, it still takes memory in the merged inputs and outputs."""
+MAX_COMPUTED_PADDING = 1.15
+"""Where the engine computes it, padding must cost less than merging saves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,7 @@ class Route:
     def __init__(self, outputs: tuple[str, ...], proof: Batching, merges: bool, padding: Padding | None) -> None:
         self.outputs = outputs
         self.padding = padding
+        self.max_padding = math.inf if padding is None else MAX_FREE_PADDING if padding.free else MAX_COMPUTED_PADDING
         self.warm = False
         """The first run plans and compiles, so it says nothing of the cost and must not be on the event loop."""
         self._proof = proof

@@ -18,7 +18,6 @@ class Profile:
     max_threads: int = 0
     max_rows: int = 0
     cost: CostModel = field(default_factory=CostModel)
-    flows: dict[int, "Flow"] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +31,8 @@ class Job:
     merge_key: Hashable = None
     """Jobs with equal keys may share a batch, and may be cut between rows. A job with none runs whole and alone."""
     deadline: float = math.inf
+    max_padding: float = math.inf
+    """How many times its real size a batch may be, once its rows are padded to the longest."""
     may_expire: bool = True
     """False if the deadline only orders the job: when it passes, the job is delayed and does not fail."""
     may_inline: bool = False
@@ -48,7 +49,7 @@ class Job:
 
     @property
     def waiting_size(self) -> int:
-        return self.size - self.size_of(self.next_row)
+        return self.size - self.size * self.next_row // self.rows
 
 
 class Piece(NamedTuple):

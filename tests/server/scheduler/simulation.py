@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from trunkline_server.scheduler import SchedulerLimits
 from trunkline_server.scheduler.admission import JOB_OVERHEAD_BYTES, Admission, Refusal
+from trunkline_server.scheduler.flow import Flow
 from trunkline_server.scheduler.planner import QUANTUM, SPARE_BATCHES, Planner
 from trunkline_server.scheduler.work import Job, Profile
 
@@ -22,6 +23,7 @@ class Model:
     fixed_cost: float = 0.0
     batched: bool = True
     profile: Profile = field(default_factory=Profile)
+    flows: dict = field(default_factory=dict)
 
     def cost(self, rows):
         return self.fixed_cost + self.row_cost * rows
@@ -108,7 +110,7 @@ class Simulation:
                 self._settle(job, "answered")
 
     def _arrive(self, request):
-        flow = self.planner.flow(request.model.profile, request.priority)
+        flow = request.model.flows.setdefault(request.priority, Flow(request.model.profile, request.priority))
         key = request.shape if request.model.batched else None
         job = Job(flow, self.now, request.rows * ROW_BYTES, request.rows, key, self.now + request.timeout)
         job.may_inline = True

@@ -5,6 +5,13 @@ import asyncio
 import numpy as np
 import pytest
 import uvloop
+from skl2onnx import to_onnx
+from skl2onnx.common.data_types import StringTensorType
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import trunkline as rt
 from tests.engine.analysis.graphs import MASKINGS, attention, build, encoder
@@ -48,7 +55,15 @@ def test_ragged_requests_merge_and_keep_their_answers(masking):
     requests.append(({"ids": np.ones((900, 5), np.int64), "mask": np.ones((900, 5), np.int64)}, ["y"]))
     answers, stats = through_scheduler(session, requests)
     assert_as_alone(session, requests, answers)
-    assert stats.executions < len(requests) / 2
+    assert stats.executions < len(requests)
+
+
+def test_requests_of_different_lengths_share_one_run():
+    session = rt.InferenceSession(encoder([attention(MASKINGS["product"])]))
+    requests = [({"ids": np.arange(n)[None], "mask": np.ones((1, n), np.int64)}, ["y"]) for n in (15, 16, 14)]
+    answers, stats = through_scheduler(session, requests)
+    assert_as_alone(session, requests, answers)
+    assert stats.executions == 1
 
 
 def test_a_bad_token_fails_only_its_own_request():
@@ -78,3 +93,26 @@ def test_a_graph_that_mixes_rows_is_neither_merged_nor_cut(body):
     answers, stats = through_scheduler(session, requests)
     assert_as_alone(session, requests, answers)
     assert stats.executions == len(requests)
+
+
+def tabular_pipeline():
+    features = ColumnTransformer([("category", OneHotEncoder(), [0])])
+    return features, np.array([["red"], ["green"], ["blue"], ["red"]] * 4, object)
+
+
+def text_pipeline():
+    texts = ["a short one", "this text is a good deal longer than that", "one", "good good text"]
+    return TfidfVectorizer(ngram_range=(1, 2)), np.array(texts * 4, object)
+
+
+@pytest.mark.parametrize("make", [tabular_pipeline, text_pipeline])
+def test_scikit_learn_pipelines_merge(make):
+    features, data = make()
+    pipeline = make_pipeline(features, LogisticRegression()).fit(data, np.arange(len(data)) % 2)
+    rows = data.reshape(-1, 1, 1)
+    source = to_onnx(pipeline, initial_types=[("x", StringTensorType([None, 1]))], options={"zipmap": False})
+    session = rt.InferenceSession(source.SerializeToString())
+    requests = [({"x": row}, ["label", "probabilities"]) for row in rows]
+    answers, stats = through_scheduler(session, requests)
+    assert_as_alone(session, requests, answers)
+    assert stats.executions == 1

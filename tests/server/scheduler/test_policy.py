@@ -58,7 +58,7 @@ def test_invariants_hold_under_any_mix_of_work(seed):
         assert len(set(request.rows_done)) == len(request.rows_done)
     assert all(sorted(request.rows_done) == list(range(request.rows)) for request in answered(requests))
     assert (simulation.admission.held_bytes, simulation.planner.flows, simulation.planner.batches) == (0, {}, {})
-    for flow in (flow for model in models for flow in model.profile.flows.values()):
+    for flow in (flow for model in models for flow in model.flows.values()):
         assert (flow.waiting_size, flow.timed_size, flow.held_bytes) == (0, 0, 0)
 
 

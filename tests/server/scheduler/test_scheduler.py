@@ -22,7 +22,7 @@ from trunkline_server.telemetry import Metrics
 ROWS_APART = Batching(True)
 UNDECIDED = Batching(False, "no rule for Mystery")
 MIXING = Batching(False, "Softmax over axis 0", rows_mix=True)
-PADDED = Batching(True, padding=Padding("mask", ("x", "mask"), ("double",)))
+PADDED = Batching(True, padding=Padding("mask", ("x", "mask"), ("double",), free=True))
 
 
 class Options:
@@ -67,7 +67,7 @@ class Scripted:
 
 @pytest.fixture(autouse=True)
 def observable_options(monkeypatch):
-    monkeypatch.setattr(rt, "RunOptions", Options, raising=False)
+    monkeypatch.setattr(rt, "RunOptions", Options)
 
 
 def on_loop(test):
@@ -161,6 +161,15 @@ async def test_lengths_merge_only_under_a_proper_mask(mask, packing, runs):
     assert [output.tolist() for output in await short] == [[[2, 4]], [3]]
     assert [output.tolist() for output in await long] == [[[6, 8, 10]], [12]]
     assert len(session.feeds) == runs
+
+
+@pytest.mark.parametrize(("free", "lengths"), [(True, [40]), (False, [40, 10])])
+@on_loop
+async def test_padding_that_the_engine_would_compute_is_kept_small(free, lengths):
+    scheduler, lane = serve(session := Scripted(Batching(True, padding=Padding("mask", ("x", "mask"), (), free))))
+    feeds = [dict.fromkeys(("x", "mask"), np.ones((1, length))) for length in (40, 10, 38, 9)]
+    await asyncio.gather(*(scheduler.submit(lane, feed, ["sum"]) for feed in feeds))
+    assert [feed["x"].shape[1] for feed in session.feeds] == lengths
 
 
 @pytest.mark.parametrize(("proof", "cut"), [(ROWS_APART, True), (MIXING, False)])

@@ -174,7 +174,26 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
         return whole
     common = math.gcd(divisor, *(factor for monomial, factor in rest.terms.items() if monomial))
     rest = _normal({monomial: factor // common for monomial, factor in rest.terms.items()})
-    return whole + Expr({(f"(({rest})//{divisor // common})",): 1})
+    return whole + _quotient(rest, divisor // common)
+
+
+class _Quotient(str):
+    """The atom of a floor division by a constant."""
+
+    dividend: Dim
+    divisor: int
+
+
+def _quotient(dividend: Dim, divisor: int) -> Dim:
+    """(a // m + c) // n is (a + c * m) // (m * n), so strided layers and an exporter's formula for them agree."""
+    terms = dict(_terms(dividend))
+    offset = terms.pop((), 0)
+    match list(terms.items()):
+        case [((_Quotient() as inner,), 1)]:
+            return _floor_divide(inner.dividend + offset * inner.divisor, inner.divisor * divisor)
+    atom = _Quotient(f"(({dividend})//{divisor})")
+    atom.dividend, atom.divisor = dividend, divisor
+    return Expr({(atom,): 1})
 
 
 def _terms(dim: Dim) -> Terms:

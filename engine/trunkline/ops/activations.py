@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from trunkline.graph import Value
@@ -33,9 +34,13 @@ def relu(b: Builder, x: Value) -> Value:
 
 @lowering("Clip", since=11)
 def clip(b: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    for name, bound in (("Max", low), ("Min", high)):
+    """A bound that is absent is the type's largest finite number, so infinities are clipped too."""
+    largest = None if x.dtype.kind in "iu" else float(ml_dtypes.finfo(x.dtype).max)
+    for name, bound, default in (("Max", low, largest and -largest), ("Min", high, largest)):
         if bound:
             x = b.op(name, x, bound if bound.type.dims == () else b.op("Reshape", bound, []))
+        elif default:
+            x = b.op(name, x, default)
     return x
 
 

@@ -140,6 +140,8 @@ class Builder:
         return self._twins[key]
 
     def _simplest(self, node: Node, definition: Definition | None, typed: bool) -> list[Value]:
+        if definition and node.version is not None and not typed:
+            definition.check_call(node)
         if definition is None or definition.lowers:
             return (not typed and self._lower(node, definition)) or node.outputs
         if not typed:

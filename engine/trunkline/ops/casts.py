@@ -74,13 +74,15 @@ def _to_text(x: Array) -> Array:
 def _from_text(texts: Array, dtype: np.dtype) -> Array:
     if "float" in dtype.name:
         return texts.astype(np.float64)
+    wholes = [_whole_number(text) for text in texts.flat]
+    return np.array(wholes, np.uint64 if dtype == np.uint64 else np.int64).reshape(texts.shape)
+
+
+def _whole_number(text: str) -> int:
     try:
-        return texts.astype(np.uint64 if dtype == np.uint64 else np.int64)
+        return int(text)
     except ValueError:
-        numbers = texts.astype(np.float64)  # "100.5" is 100
-    if not (np.abs(numbers) < 2.0**63).all():
-        raise ValueError(f"{texts[~(np.abs(numbers) < 2.0**63)][0]!r} does not fit an integer")
-    return numbers.astype(np.int64)
+        return int(float(text))  # "100.5" is 100
 
 
 @lowering("CastLike")

@@ -42,9 +42,14 @@ def _in_own_dtype(function: Callable[[Array], Array]) -> Callable[[Array], Array
     return lambda x: function(widened(x)).astype(x.dtype, copy=False)
 
 
+def _require_numbers(node: Node) -> None:
+    for value in node.operands:
+        if value.dtype.kind in "bO":
+            raise ShapeError(f"operands must be numbers, not {'bool' if value.dtype == BOOL else 'strings'}")
+
+
 def _numeric_type(node: Node) -> Type:
-    if node.input(0).dtype.kind in "bO":
-        raise ShapeError(f"operands must be numbers, not {'bool' if node.input(0).dtype == bool else 'strings'}")
+    _require_numbers(node)
     return rules.elementwise_type(node)
 
 
@@ -82,6 +87,8 @@ def _equal_sizes(a: Dim, b: Dim) -> bool:
     if isinstance(a - b, int):
         return a == b
     size, other = (b, a) if isinstance(a, int) else (a, b)
+    if isinstance(other, int) and other < 0 and at_least(size, 0):
+        return False  # how exporters look for the -1 in a shape
     if decide_at_least(size, other + 1) or not decide_at_least(size, other):
         return False
     raise Unknown
@@ -199,7 +206,12 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     return _checked(np.left_shift if direction == "LEFT" else np.right_shift)(x, amount)
 
 
-@_elementwise("Pow", lambda node: Type(node.input(0).dtype, rules.broadcast_shape(node)))
+def _power_type(node: Node) -> Type:
+    _require_numbers(node)
+    return Type(node.input(0).dtype, rules.broadcast_shape(node))
+
+
+@_elementwise("Pow", _power_type)
 def power(base: Array, exponent: Array) -> Array:
     """The one elementwise operator whose operands may differ in type."""
     _check_broadcast(base.dtype, base, exponent)

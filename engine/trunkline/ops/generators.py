@@ -71,7 +71,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     first, last, step = (scalar(widened(x)) for x in (start, limit, delta))
     wide = np.int64 if dtype.kind in "iu" else np.float64
     (length,) = limits.check_tensor([int(_range_length(first, last, step))], wide)
-    values = np.arange(length, dtype=wide, like=start)
+    values: Array = np.arange(length, dtype=wide, like=start)
     values *= step
     values += first
     return values.astype(dtype, copy=False)

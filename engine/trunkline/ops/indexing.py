@@ -69,8 +69,9 @@ def _gather_elements_type(node: Node) -> Type:
 
 def _gather_elements_axes(node: Node) -> list[AxisMap]:
     data, indices = _data_and_indices(node)
-    cut = (axis for axis, size in enumerate(data.shape) if size != indices.shape[axis])
-    return [rules.all_but(data.rank, normal_axis(node.attrs["axis"], data.rank), *cut), rules.all_but(data.rank)]
+    along = normal_axis(node.attrs["axis"], data.rank)
+    cut = [axis for axis, size in enumerate(data.shape) if axis != along and size != indices.shape[axis]]
+    return [rules.all_but(data.rank, along, *cut), rules.all_but(data.rank, *cut)]
 
 
 @op("GatherElements", shape=_gather_elements_type, content=rules.moved_content, axes=_gather_elements_axes)
@@ -111,7 +112,7 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     shape = limits.check_tensor(_addressed(data.shape, indices.shape, batch_dims), data.dtype)
     if not indices.shape[-1]:
         return np.broadcast_to(np.expand_dims(data, tuple(range(batch_dims, indices.ndim - 1))), shape)
-    return data[(*_by_tuples(data, indices, batch_dims), ...)]
+    return data[_by_tuples(data, indices, batch_dims)]
 
 
 def _scattered_mean(data: Array, index: tuple[Array, ...], updates: Array) -> Array:
@@ -127,7 +128,7 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
     rules.common_dtype((data, updates))
     result = data.copy()
     if reduction == "none":
-        result[(*index, ...)] = updates
+        result[index] = updates[()]
     elif reduction in _REDUCTIONS:
         _REDUCTIONS[reduction].at(result, index, updates)
     elif reduction == "mean":
@@ -137,18 +138,35 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
     return result
 
 
-@op("Scatter", shape=rules.like_input)
-@op("ScatterElements", shape=rules.like_input)
+def _check_updates(updates: Sequence[Dim], addressed: Sequence[Dim]) -> None:
+    problem = f"updates have shape {list(updates)}, but the indices address {list(addressed)}"
+    if len(updates) != len(addressed):
+        raise ShapeError(problem)
+    for given, needed in zip(updates, addressed):
+        facts.require_equal(given, needed, problem)
+
+
+def _scatter_elements_type(node: Node) -> Type:
+    _check_updates(node.input(2).shape, _gather_elements_type(node).dims or ())
+    return Type(rules.common_dtype([node.input(0), node.input(2)]), node.input(0).shape)
+
+
+@op("Scatter", shape=_scatter_elements_type)
+@op("ScatterElements", shape=_scatter_elements_type)
 def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
-    if updates.shape != indices.shape:
-        raise ValueError(f"updates have shape {list(updates.shape)}, but indices have {list(indices.shape)}")
+    _check_updates(updates.shape, indices.shape)
     return _scattered(data, _along_axis(data, indices, axis), updates, reduction)
 
 
-@op("ScatterND", shape=rules.like_input)
+def _scatter_nd_type(node: Node) -> Type:
+    data, indices = _data_and_indices(node)
+    _check_updates(node.input(2).shape, _addressed(data.shape, indices.shape, 0))
+    return Type(rules.common_dtype([data, node.input(2)]), data.shape)
+
+
+@op("ScatterND", shape=_scatter_nd_type)
 def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
-    if updates.shape != (expected := _addressed(data.shape, indices.shape, 0)):
-        raise ValueError(f"updates have shape {list(updates.shape)}, but the indices address {list(expected)}")
+    _check_updates(updates.shape, _addressed(data.shape, indices.shape, 0))
     return _scattered(data, _by_tuples(data, indices), updates, reduction)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.graph import Dim, Node, Type, Unknown, Value
+from trunkline.graph import Dim, Node, Type, Unknown, Value, facts
 from trunkline.graph.facts import ShapeError
 from trunkline.ops import limits, rules
 from trunkline.ops.builder import Builder
@@ -32,6 +32,8 @@ def pad_margins(node: Node) -> list[tuple[Dim, Dim]]:
 def _pad_type(node: Node) -> Type:
     x, value = node.input(0), node.optional(2)
     dtype = rules.common_dtype([x, value] if value else [x])
+    if value:
+        facts.require_at_least(1, value.size, f"the constant value must be a scalar, not of shape {list(value.shape)}")
     try:
         return Type(dtype, tuple(size + before + after for size, (before, after) in zip(x.shape, pad_margins(node))))
     except Unknown:
@@ -54,9 +56,11 @@ def pad(
         raise ValueError(f"mode {mode!r} is not one of {list(_MODES)}")
     margins = _margins(x.ndim, pads, axes)
     shape = limits.check_tensor((size + sum(margin) for size, margin in zip(x.shape, margins)), x.dtype)
-    kept = x[(*(slice(max(-a, 0), max(size + min(b, 0), 0)) for size, (a, b) in zip(x.shape, margins)), ...)]
+    if not x.ndim:
+        return x
+    kept = x[tuple(slice(max(-a, 0), max(size + min(b, 0), 0)) for size, (a, b) in zip(x.shape, margins))]
     added = [(max(before, 0), max(after, 0)) for before, after in margins]
-    if mode != "constant" and 0 not in shape and x.ndim:
+    if mode != "constant" and 0 not in shape:
         if not kept.size:
             raise ValueError(f"mode {mode!r} has no elements to repeat")
         return np.pad(kept, added, mode)  # type: ignore[call-overload]

@@ -60,6 +60,13 @@ class Definition:
         keywords = (p for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY)
         return {p.name: p.default for p in keywords if p.default is not p.empty}
 
+    def check_call(self, node: Node) -> None:
+        """Refuses inputs and attributes that the function would not take, since a kernel may never call it."""
+        inputs = [None] * (self.lowers + len(node.inputs) - node.captures)
+        for name, value in self.signature.bind(*inputs, **self.keywords(node)).arguments.items():
+            if name in node.attrs and self.signature.parameters[name].annotation is int and not isinstance(value, int):
+                raise TypeError(f"attribute {name!r} must be an integer")
+
     def keywords(self, node: Node) -> Mapping[str, Any]:
         """The attributes, and `outputs` (how many the node has) if the function asks for it."""
         return {**node.attrs, "outputs": len(node.types)} if "outputs" in self.signature.parameters else node.attrs

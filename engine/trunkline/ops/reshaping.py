@@ -50,7 +50,7 @@ def _stated_size(old: Shape, axis: int, size: Dim, allowzero: int) -> Dim | None
 
 
 def _remaining_size(old: Shape, others: Shape) -> Dim | None:
-    if 0 in others:  # any size would do; ONNX Runtime takes the one that fits the sizes that are not zero
+    if 0 in others:  # any size would do; this is the one that a batch with rows would get
         old, others = ([size for size in shape if size != 0] for shape in (old, others))
     try:
         return product(old) // product(others) if at_least(product(others), 1) else None

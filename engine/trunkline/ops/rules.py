@@ -41,11 +41,16 @@ def decide_at_least(a: Dim, b: Dim) -> bool:
         return True
     if facts.proven_at_least(b, a + 1):
         return False
-    if ((isinstance(b, int) and b <= 1) or (isinstance(a, int) and a >= HUGE)) and at_least(a, b):
+    if _nearly_always_at_least(a, b):
         return True
-    if ((isinstance(a, int) and a <= 0) or (isinstance(b, int) and b >= HUGE)) and at_least(b, a + 1):
+    if _nearly_always_at_least(b, a + 1):
         return False
     raise Unknown
+
+
+def _nearly_always_at_least(a: Dim, b: Dim) -> bool:
+    likely = (b == 1 and facts.proven_at_least(a, 0)) or (isinstance(a, int) and a >= HUGE)
+    return likely and at_least(a, b)
 
 
 def integers(values: Value | np.ndarray) -> list[Any]:
@@ -95,7 +100,7 @@ def check_indices(indices: np.ndarray, size: int, axis: int) -> None:
         raise ValueError(f"indices must be integers, not {indices.dtype}")
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         if not -size <= index < size:
-            raise IndexError(f"index {index} is outside [{-size}, {size - 1}], the range of axis {axis}")
+            raise IndexError(f"index {index} is outside the range [{-size}, {size - 1}] on axis {axis}")
 
 
 def like_input(node: Node) -> Type:

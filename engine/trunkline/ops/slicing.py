@@ -11,7 +11,7 @@ from trunkline.graph.dims import ceil_div
 from trunkline.graph.facts import ShapeError
 from trunkline.ops import limits, rules
 from trunkline.ops.builder import Builder
-from trunkline.ops.registry import AxisMap, lowering, op
+from trunkline.ops.registry import INTERNAL, AxisMap, lowering, op
 from trunkline.ops.rules import HUGE, at_least, integers, normal_axes, normal_axis
 
 Array = np.ndarray
@@ -110,7 +110,7 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
         start, length, step = _range(x.shape[axis], *bounds)
         stop = start + length * step
         index[axis] = slice(start, stop if stop >= 0 else None, step)
-    return x[(*index, ...)]
+    return x[tuple(index)]
 
 
 @lowering("Slice", until=9)
@@ -135,8 +135,10 @@ def split_(
     size = b.op("Shape", x, start=axis, end=axis + 1)
     sizes = sizes or (b.constant(split, np.int64) if split else None)
     if sizes and sizes.size != 0:
-        if (count := int(sizes.size)) < outputs or (sizes.weight and sizes.array.min() < 0):
-            raise ShapeError(f"{outputs} outputs need as many sizes, none of them negative")
+        if (count := int(sizes.size)) < outputs:
+            raise ShapeError(f"{outputs} outputs need as many sizes, not {count}")
+        limits.check_iterations(count, "the number of parts")
+        sizes = b.op("PartSizes", sizes, domain=INTERNAL)
         lengths = [b.op("Slice", sizes, [part], [part + 1]) for part in range(count)]
     elif num_outputs is None:
         lengths = [b.op("Div", size, [outputs])] * outputs
@@ -151,6 +153,19 @@ def split_(
     return [b.op("Slice", x, start, end, [axis]) for start, end in pairwise(bounds[: outputs + 1])]
 
 
+def _part_sizes_content(node: Node) -> Array:
+    if not all(at_least(size, 0) for size in integers(node.input(0))):
+        raise Unknown
+    return node.input(0).content
+
+
+@op("PartSizes", domain=INTERNAL, shape=rules.like_input, content=_part_sizes_content)
+def part_sizes(sizes: Array) -> Array:
+    if min(integers(sizes)) < 0:
+        raise ValueError(f"the sizes of the parts must not be negative: {sizes.tolist()}")
+    return sizes
+
+
 def _with_size_checked(b: Builder, x: Value, axis: int, size: Value) -> Value:
     """Slices clamp where Split must fail, so a size that is not known yet goes through a Reshape that checks it."""
     if size.weight and isinstance(x.shape[axis], int):
@@ -162,16 +177,23 @@ def _with_size_checked(b: Builder, x: Value, axis: int, size: Value) -> Value:
 
 
 def _joined(shapes: Sequence[Sequence[Dim]], axis: int) -> tuple[Any, ...]:
+    """As in ONNX Runtime, an input that adds nothing along the axis may have any other sizes."""
     if len({len(shape) for shape in shapes}) > 1:
         raise ShapeError(f"the inputs differ in rank: {[list(shape) for shape in shapes]}")
-    axis, joined = normal_axis(axis, len(shapes[0])), list(shapes[0])
-    for shape in shapes[1:]:
-        for position, size in enumerate(shape):
-            if position == axis:
-                joined[axis] += size
-            elif size != joined[position]:
-                joined[position] = facts.require_equal(joined[position], size, f"the inputs differ on axis {position}")
-    return tuple(joined)
+    axis = normal_axis(axis, len(shapes[0]))
+    if (total := sum(shape[axis] for shape in shapes)) == 0:
+        return tuple(shapes[0])
+    filled = [shape for shape in shapes if at_least(shape[axis], 1)]
+
+    def shared_size(position: int) -> Dim:
+        size, *others = dict.fromkeys(shape[position] for shape in filled or shapes)
+        if others and not filled:
+            return facts.fresh()
+        for other in others:
+            size = facts.require_equal(size, other, f"the inputs differ on axis {position}")
+        return size
+
+    return tuple(total if position == axis else shared_size(position) for position in range(len(shapes[0])))
 
 
 def _concat_type(node: Node) -> Type:
@@ -179,18 +201,19 @@ def _concat_type(node: Node) -> Type:
 
 
 def _concat_content(node: Node) -> Array:
-    return np.concatenate([x.content for x in node.operands], node.attrs["axis"])
+    return concat(*(x.content for x in node.operands), axis=node.attrs["axis"])
 
 
 def _concat_axes(node: Node) -> list[AxisMap]:
     rank = node.output.rank
-    return [rules.all_but(rank, normal_axis(node.attrs["axis"], rank))] * len(node.inputs)
+    axis = normal_axis(node.attrs["axis"], rank)
+    return [rules.all_but(rank, axis)] * len(node.inputs)
 
 
 @op("Concat", shape=_concat_type, content=_concat_content, axes=_concat_axes)
 def concat(*parts: Array, axis: int) -> Array:
     limits.check_tensor(_joined([part.shape for part in parts], axis), rules.common_dtype(parts))
-    return np.concatenate(parts, axis)
+    return np.concatenate([part for part in parts if part.shape[axis]] or parts[:1], axis)
 
 
 def _tiled(shape: Sequence[Dim], repeats: Sequence[Dim]) -> tuple[Any, ...]:

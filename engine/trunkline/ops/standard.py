@@ -46,7 +46,7 @@ def function_body(node: Node) -> Graph:
     if not function.node:
         raise Unknown
     inputs = [placeholder("") if value else None for value in node.inputs]
-    converter = Converter(TensorReader(), {node.domain: schema.since_version})
+    converter = Converter(TensorReader(), {"": onnx.defs.onnx_opset_version(), node.domain: schema.since_version})
     return Graph([value for value in inputs if value], converter.call(function, inputs, attrs, len(node.types)))
 
 

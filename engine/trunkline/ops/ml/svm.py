@@ -9,7 +9,7 @@ from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.limits import check_tensor
 from trunkline.ops.ml import ML, scores
-from trunkline.ops.ml.distances import squared_distances
+from trunkline.ops.ml.distances import by_product
 from trunkline.ops.ml.linear import affine
 from trunkline.ops.registry import INTERNAL, lowering, op
 
@@ -104,7 +104,7 @@ def _radial(b: Builder, rows: Value, vectors: np.ndarray, gamma: float) -> Value
     reach = abs(gamma) * np.square(vectors - centre).sum(1).max()
     dtype = np.float32 if reach < _LARGEST_FLOAT32_EXPONENT else np.float64
     centred = b.op("Sub", b.cast(rows, dtype), centre.astype(dtype))
-    distances = squared_distances(b, centred, b.constant(vectors.astype(dtype) - centre))
+    distances = by_product(b, centred, b.constant(vectors.astype(dtype) - centre))
     return b.op("Exp", b.op("Mul", b.cast(distances, np.float32), -gamma))
 
 

@@ -92,8 +92,8 @@ SLOW = {
 }
 
 
-UNPROVEN = {"neighbours", "gaussian_process", "hashed"}
-"""The axis analysis does not follow their Scan and ScatterElements nodes."""
+UNPROVEN = {"hashed"}
+"""The axis analysis does not follow its ScatterElements."""
 
 
 def convert(estimator, x, zipmap=True):

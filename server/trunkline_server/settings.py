@@ -10,7 +10,8 @@ MIB = 1 << 20
 
 
 def _default_download_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "trunkline" / "repositories"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trunkline")
+    return Path(os.environ.get("TRUNKLINE_CACHE_DIR") or usual, "repositories").expanduser()
 
 
 class ServerSettings(BaseModel):
@@ -44,6 +45,7 @@ class ServerSettings(BaseModel):
     allow_metrics: bool = Field(True, description="Serve metrics.")
     max_body_bytes: ByteSize = Field(ByteSize(64 * MIB), gt=0, description="Largest request, also once decompressed.")
     http_timeout_secs: float = Field(75.0, gt=0, description="Seconds before an idle or stalled connection is closed.")
+    grpc_acceptors: int = Field(16, ge=1, description="gRPC servers that share the port; 1 keeps it exclusive.")
     max_stream_requests: int = Field(64, ge=1, description="Most unanswered requests on one gRPC stream.")
 
     # Compute

@@ -101,12 +101,10 @@ class Supervisor:
             yield settings.model_copy(update=common | {"threads": max(each + (slot < spare), 1)})
 
     async def _keep(self, slot: int, settings: ServerSettings, stop: asyncio.Event) -> None:
-        """Keep one worker alive. The first runs alone until it has filled the caches that the others then map."""
-        if slot:
-            await self._warm.wait()
+        """Keep one worker alive. The first loads alone, filling the caches that the others then use."""
         pause = 0.0
         while not stop.is_set():
-            child = await self._spawn(settings, first=not self._warm.is_set())
+            child = await self._spawn(settings, first=slot == 0 and not self._warm.is_set())
             if stop.is_set():
                 child.process.terminate()
             status = await child.process.wait()
@@ -115,7 +113,7 @@ class Supervisor:
             if stop.is_set():
                 return
             if not self._warm.is_set():
-                raise StartupError(f"the first worker stopped with status {status}")
+                raise StartupError(f"a worker stopped during start-up, with status {status}")
             pause = 0.0 if child.serving.is_set() else min(2 * pause + 0.5, _LONGEST_PAUSE_SECONDS)
             logger.error("worker stopped with status %d; starting another", status, extra={"pid": child.process.pid})
             await asyncio.sleep(pause)
@@ -133,6 +131,7 @@ class Supervisor:
 
         handlers: Handlers = {
             "settings": tell_settings,
+            "warm": self._warm.wait,
             "join": partial(self._join, child),
             "serving": partial(self._on_serving, child),
             "control": self._control,

@@ -58,6 +58,8 @@ class Worker(Server):
         """Only the first worker listens while it loads: any other would draw requests that its peers can answer."""
         if self._first:
             await self.listen()
+        else:
+            await self._link.call("warm")
         await self.load_models()
         await self._link.call("join")
         if not self._first:

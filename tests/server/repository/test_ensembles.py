@@ -163,10 +163,14 @@ def test_text_settings_come_from_the_models_own_files_and_one_tokenizer_is_share
     assert a.tokenizer is b.tokenizer
 
 
-def test_an_operator_is_a_model_and_a_step(serve):
+def test_a_custom_operator_is_a_model_and_a_step(serve, tmp_path, monkeypatch):
+    module = "from trunkline.session.custom import custom_operator\n"
+    module += "custom_operator('repository.test', 'Cap')(lambda x, *, limit: x.clip(max=limit))"
+    monkeypatch.syspath_prepend(write(tmp_path / "site", {"repository_test_operators.py": module}))
     operator = """
-        operator = { domain = "ai.onnx.ml", name = "Binarizer", attributes = { threshold = 2.5 } }
+        operator = { domain = "repository.test", name = "Cap", attributes = { limit = 2.5 } }
         inputs.y = { datatype = "FP32", shape = [-1, 4] }
-        outputs.high = { datatype = "FP32", shape = [-1, 4] }"""
-    served = serve(MEMBERS | {"op/model.toml": operator, "e/model.toml": 'steps = [{model = "two"}, {model = "op"}]'})
-    assert served.infer("e", x=np.float32([[0, 1, 2, 3]]))["high"].tolist() == [[0, 0, 1, 1]]
+        outputs.capped = { datatype = "FP32", shape = [-1, 4] }"""
+    files = MEMBERS | {"op/model.toml": operator, "e/model.toml": 'steps = [{ model = "two" }, { model = "op" }]'}
+    served = serve(files, operator_modules=["repository_test_operators"])
+    assert served.infer("e", x=np.float32([[0, 1, 2, 3]]))["capped"].tolist() == [[0, 2, 2.5, 2.5]]

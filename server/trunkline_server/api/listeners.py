@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import grpc
 import uvicorn
@@ -33,16 +33,17 @@ class Listeners:
         self.metrics_port: int | None = None
         self._settings = settings
         self._http: list[tuple[uvicorn.Server, asyncio.Task[None]]] = []
-        self._grpc: grpc.aio.Server | None = None
+        self._grpc: list[grpc.aio.Server] = []
 
     async def stop(self, grace_seconds: float) -> None:
         """Take no more requests, and give those that have begun this long to finish."""
         for server, _ in self._http:
             server.config.timeout_graceful_shutdown = grace_seconds  # type: ignore[assignment]
             server.should_exit = True
-        await asyncio.gather(
-            *(task for _, task in self._http), *([self._grpc.stop(grace_seconds)] if self._grpc else [])
-        )
+        await asyncio.gather(*(task for _, task in self._http), *(server.stop(grace_seconds) for server in self._grpc))
+        for server, _ in self._http:
+            for connection in list(server.server_state.connections):
+                cast(Connection, connection).abort()
 
     def open_http(self, purpose: str, port: int, handler: Handler) -> int:
         listener = bind(self._settings, purpose, port)
@@ -57,20 +58,25 @@ class Listeners:
         return listener.getsockname()[1]
 
     async def open_grpc(self, core: Core) -> int:
+        """A grpc.aio server takes in one call for each turn of the event loop, however many wait, so a small model
+        would run once for each. With several servers on the port, a turn brings calls that can share a batch.
+        """
         settings = self._settings
-        # gRPC does not say why it could not bind, so find that out first.
+        # gRPC would join a port that is in use, or else not say why it failed, so try the port first.
         with bind(settings, "gRPC", settings.grpc_port, listen=False) as probe:
-            host = probe.getsockname()[0]
+            host, port, *_ = probe.getsockname()
         options = {
-            "grpc.so_reuseport": int(settings.workers > 1),  # on by default, which hides a port that is in use
+            "grpc.so_reuseport": int(settings.workers * settings.grpc_acceptors > 1),
             "grpc.max_receive_message_length": min(settings.max_body_bytes, _LARGEST_GRPC_MESSAGE),
             "grpc.max_send_message_length": -1,
             "grpc.enable_channelz": 0,
         }
-        self._grpc = grpc.aio.server(options=list(options.items()))
-        add_services(self._grpc, core, settings.max_stream_requests)
-        port = self._grpc.add_insecure_port(f"{f'[{host}]' if ':' in host else host}:{settings.grpc_port}")
-        await self._grpc.start()
+        servers = [grpc.aio.server(options=list(options.items())) for _ in range(settings.grpc_acceptors)]
+        add_services(servers, core, settings.max_stream_requests)
+        for server in servers:
+            server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            await server.start()
+            self._grpc.append(server)
         return port
 
 

@@ -36,7 +36,7 @@ def element_count(name: str, shape: Any) -> int:
     if type(shape) is not list:
         raise InvalidRequest(f"input {shown(name)} needs a 'shape', as a list of integers")
     if len(shape) > MAX_RANK:
-        raise InvalidRequest(f"input {shown(name)} has rank {len(shape)}; the limit is {MAX_RANK}")
+        raise InvalidRequest(f"input {shown(name)} has more than {MAX_RANK} dimensions")
     count = 1
     for size in shape:
         if type(size) is not int or size < 0:

@@ -35,6 +35,16 @@ def build_repository(root):
         "g (float[N, 2] x) => (seq(map(string, float)) scores) "
         '{ p = Softmax(x)  scores = ai.onnx.ml.ZipMap <classlabels_strings = ["no", "yes"]> (p) }',
     )
+    save_model(
+        root / "spin.onnx",
+        """g (int64[1] turns) => (float[256, 256] y) <int64[2] size = {256, 256}, bool go = {1}> {
+            start = ConstantOfShape(size)
+            count = Squeeze(turns)
+            y = Loop <body = turn (int64 i, bool on, float[256, 256] a) => (bool still, float[256, 256] b) {
+                still = Identity(on)  b = MatMul(a, a)
+            }> (count, go, start)
+        }""",
+    )
     return root
 
 

@@ -70,6 +70,11 @@ def test_a_malformed_message_is_told_its_cause(channel, message, cause):
     assert cause in raised.value.details()
 
 
+def test_a_flood_of_empty_tensors_is_refused(channel):
+    with pytest.raises(grpc.RpcError, match="at most 16384 inputs"):
+        channel.unary_unary(f"/{SERVICE}/ModelInfer")(b"\x2a\x00" * 100_000)
+
+
 def test_a_streamed_failure_keeps_its_id(stub):
     bad, good = echo_request("FP32", [1, 1]), echo_request("FP32", [1, 1], "fp32", [2])
     bad.id = "first"

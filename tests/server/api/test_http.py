@@ -58,7 +58,7 @@ def test_non_finite_floats_have_one_form_in_replies(web):
         (CLEAN.replace("[2, 2]", "[2, 3]"), "has 4 elements, but its shape [2, 3] needs 6"),
         (CLEAN.replace("[2, 2]", "[1000000, 1000000]"), "has 4 elements"),
         (CLEAN.replace("[2, 2]", f"[0, {2**63}]"), "too large"),
-        (CLEAN.replace("[2, 2]", str([1] * 33)), "rank 33"),
+        (CLEAN.replace("[2, 2]", str([1] * 33)), "more than 32 dimensions"),
         (CLEAN.replace('"data"', '"values"'), "no 'data'"),
         (CLEAN.replace("3.5", "[" * 40 + "3.5" + "]" * 40), "nested more than 32"),
         (CLEAN.replace("3.5", '"3.5"'), "element 2 of input 'x' is '3.5'"),

@@ -179,4 +179,4 @@ def test_classify_a_text_a_pair_and_a_batch(clients):
 )
 def test_refusals_name_their_cause(clients, path, body, cause):
     reply = clients.web.post(path, json=body)
-    assert (reply.status_code, cause in reply.json()["error"]) == (400, True), reply.text
+    assert (reply.status_code, cause in str(reply.json()["error"])) == (400, True), reply.text

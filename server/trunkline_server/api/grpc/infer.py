@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from trunkline_server.api import tensors
 from trunkline_server.api.core import Core
 from trunkline_server.api.tensors import shown
-from trunkline_server.errors import InvalidRequest, ServerError, as_server_error
+from trunkline_server.errors import InvalidRequest, ServerError, TooLarge, as_server_error
 from trunkline_server.protos import message_class
 from trunkline_server.request import DATATYPES, InferRequest, InferResponse, whole_number
 
@@ -21,6 +21,7 @@ _Response = message_class("inference.ModelInferResponse")
 _StreamResponse = message_class("inference.ModelStreamInferResponse")
 
 _INLINE_BYTES = 1 << 20
+_MAX_TENSORS = 1 << 14
 # For each datatype, its field of InferTensorContents and the type of that field.
 _CONTENTS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
@@ -55,9 +56,13 @@ def read_parameters(parameters: Any) -> dict[str, Any]:
 
 def read_request(message: Any) -> InferRequest:
     request = InferRequest(message.model_name, message.model_version, {}, id=message.id)
-    inputs, blobs = message.inputs[:], message.raw_input_contents[:]
+    # Slices, because each element read becomes a Python object, and two bytes of a message can make an element.
+    inputs, outputs = message.inputs[: _MAX_TENSORS + 1], message.outputs[: _MAX_TENSORS + 1]
+    if len(inputs) + len(outputs) > _MAX_TENSORS:
+        raise TooLarge(f"a request may name at most {_MAX_TENSORS} inputs and outputs")
+    blobs = message.raw_input_contents
     for position, tensor in enumerate(inputs):
-        name, shape = tensor.name, tensor.shape[:]
+        name, shape = tensor.name, tensor.shape[: tensors.MAX_RANK + 1]
         if name in request.inputs:
             raise InvalidRequest(f"input {shown(name)} is given more than once")
         dtype, count = tensors.dtype_of(name, tensor.datatype), tensors.element_count(name, shape)
@@ -72,7 +77,7 @@ def read_request(message: Any) -> InferRequest:
             request.inputs[name] = tensors.from_raw(name, dtype, shape, count, blobs[position])
     if parameters := message.parameters:
         request.read_parameters(read_parameters(parameters))
-    if outputs := message.outputs[:]:
+    if outputs:
         request.outputs = tuple([output.name for output in outputs])
         for output in outputs:
             if output.parameters and (count := whole_number(read_parameters(output.parameters), "classification")):

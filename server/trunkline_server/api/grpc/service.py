@@ -23,7 +23,7 @@ _MAX_DETAILS = 2000  # they travel in a header, which clients limit to 8 KiB
 _HEALTH_WATCH_SECONDS = 0.5
 
 
-def add_services(server: grpc.aio.Server, core: Core, stream_window: int) -> None:
+def add_services(servers: list[grpc.aio.Server], core: Core, stream_window: int) -> None:
     async def model_infer(data: bytes, context: Context) -> bytes:
         return await infer(core, parse(INFER_REQUEST, data), len(data), context, streamed=False)
 
@@ -33,9 +33,11 @@ def add_services(server: grpc.aio.Server, core: Core, stream_window: int) -> Non
     calls = {"ModelInfer": model_infer} | _small_calls(core) | _refusals()
     handlers = {name: grpc.unary_unary_rpc_method_handler(_entry(call)) for name, call in calls.items()}
     handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(_entry(model_stream_infer))
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(core), server)
-    _add_reflection(server)
+    names, pool = _reflected_services()
+    for server in servers:
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
+        health_pb2_grpc.add_HealthServicer_to_server(_Health(core), server)
+        reflection.enable_server_reflection(names, server, pool)
 
 
 def _entry(call: Call) -> Call:
@@ -131,10 +133,9 @@ class _Health(health_pb2_grpc.HealthServicer):
             await asyncio.sleep(_HEALTH_WATCH_SECONDS)
 
 
-def _add_reflection(server: grpc.aio.Server) -> None:
+def _reflected_services() -> tuple[list[str], descriptor_pool.DescriptorPool]:
     pool = descriptor_pool.DescriptorPool()
     files = [*_SERVICE.file.dependencies, _SERVICE.file, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
     for file in files:
         pool.Add(descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb))
-    names = [service.full_name for file in files for service in file.services_by_name.values()]
-    reflection.enable_server_reflection(names, server, pool)
+    return [service.full_name for file in files for service in file.services_by_name.values()], pool

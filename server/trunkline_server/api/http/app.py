@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import orjson
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
@@ -40,7 +41,12 @@ def create_app(core: Core) -> FastAPI:
 
 
 async def _server_error(request: Request, error: Exception) -> Response:
-    return as_response(error_reply(as_server_error(error)))
+    failure = as_server_error(error)
+    reply = error_reply(failure)
+    if request.scope["path"].endswith("/v1/embeddings"):  # OpenAI's clients show the text only from their own form
+        kind = "invalid_request_error" if failure.http_status < 500 else "server_error"
+        reply.parts = [orjson.dumps({"error": {"message": str(failure), "type": kind, "param": None, "code": None}})]
+    return as_response(reply)
 
 
 async def _routing_error(request: Request, error: Any) -> Response:

@@ -54,9 +54,7 @@ class Connection(asyncio.Protocol):
         self._timer.cancel()
         if self._worker:
             self._worker.cancel()
-        # The parser refers back to us; without this the buffers would stay until a garbage collection.
-        self._request = None
-        self._waiting.clear()
+        del self._parser  # it refers back to us, which would keep our buffers until a garbage collection
 
     def data_received(self, data: bytes) -> None:
         if self._discarding:
@@ -84,6 +82,9 @@ class Connection(asyncio.Protocol):
         self._stopping = True
         if not (self._worker or self._request):
             self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
 
     # Calls from the parser
 
@@ -154,6 +155,9 @@ class Connection(asyncio.Protocol):
                 reply = await self._handler(item)
             except Exception as error:
                 reply = error_reply(as_server_error(error))
+            except asyncio.CancelledError:
+                self.abort()
+                raise
             item.body = b""
             keep_alive = keep_alive and not self._stopping
             self._send(reply, item.method != b"HEAD", keep_alive)
@@ -197,7 +201,7 @@ class Connection(asyncio.Protocol):
         if self._request and not unsent and not self._discarding:
             self._refuse(refusal(408, f"the request did not arrive within {self._timeout:g} seconds"))
         else:
-            self._transport.abort()
+            self.abort()
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client and `curl --http2` offer HTTP/2. The parser then stops before the body, so start it again."""

@@ -166,7 +166,7 @@ async def write_response(response: InferResponse, binary_outputs: Container[str]
     blobs: list[Buffer] = []
     long_arrays: list[np.ndarray] = []
     for name, array in response.outputs.items():
-        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        output: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if name in binary_outputs:
             slow = tensors.is_slow_to_encode((array,))
             blobs.append(await asyncio.to_thread(tensors.to_raw, array) if slow else tensors.to_raw(array))

@@ -93,10 +93,12 @@ class _Reader:
 
     def word(self) -> Val:
         """The next eight bytes, with zeros past the end of the text. This is the only read of the text."""
-        position = self.position.value
-        start = position.at_most(self.length - WORD)
-        shifted = (self.text + start).as_type(U64).load() >> (((position - start) & 7) * 8).to(U64)
-        return (position < self.length).select(shifted, 0)
+        position, last, word = self.position.value, self.length - WORD, self.f.variable(0, U64)
+        with self.f.when(position <= last):
+            word.value = (self.text + position).as_type(U64).load()
+        with self.f.when((position > last) & (position < self.length)):
+            word.value = (self.text + last).as_type(U64).load() >> ((position - last) * 8).to(U64)
+        return word.value
 
     def next_is(self, characters: str) -> Val:
         byte = self.word().to(U8)
@@ -130,10 +132,7 @@ class _Reader:
             is_value, after_value = ~(opens | closes | separates), state.value.equals(_AFTER_VALUE)
             self.fail_if(after_value.select(opens | is_value, separates | closes & state.value.equals(_AFTER_COMMA)))
             with f.when(is_value):
-                self.read_element()
-                # The usual separators, ", " and ",", without another turn of the loop.
-                state.value = self.skip(",").select(_AFTER_COMMA, _AFTER_VALUE)
-                self.skip(" ")
+                state.value = self.read_run()
             with f.when(~is_value):
                 depth.value += opens.to(I64) - closes.to(I64)
                 self.fail_if(depth.value > MAX_RANK, Outcome.TOO_DEEP)
@@ -141,6 +140,18 @@ class _Reader:
                 self.position.value += 1
         self.fail_if(self.position.value < self.length)
         self.finish(Outcome.DONE)
+
+    def read_run(self) -> Val:
+        """Read elements for as long as only "," or ", " parts them, and give the state that follows."""
+        state, going = self.f.variable(_AFTER_VALUE), self.f.variable(True, BOOL)
+        with self.f.while_(lambda: going.value):
+            self.read_element()
+            word = self.word()
+            comma, spaced = word.to(U8).equals(ord(",")), (word & 0xFFFF).equals(int.from_bytes(b", ", "little"))
+            self.position.value += comma.to(I64) + spaced.to(I64)
+            state.value = comma.select(_AFTER_COMMA, _AFTER_VALUE)
+            going.value = comma & (self.word().to(U8) - ord("-") <= ord("9") - ord("-"))
+        return state.value
 
     def read_element(self) -> None:
         f, start = self.f, self.position.value
@@ -195,8 +206,8 @@ class _Reader:
     def read_digits(self) -> Val:
         """Append a run of digits, eight at a time while they fit, and give its length."""
         f, start = self.f, self.position.value
-        more = f.variable(True, BOOL)
-        with f.while_(lambda: more.value):
+        last_run = f.variable(WORD)
+        with f.while_(lambda: last_run.value.equals(WORD)):
             values = self.word() ^ ord("0") * _EVERY_BYTE
             # Adding 0x76 sets a byte's top bit from 10 up. A carry spoils only bytes after the first such one.
             run = self.count_zeros("cttz", (values + 0x76 * _EVERY_BYTE | values) & 0x80 * _EVERY_BYTE) >> 3
@@ -210,8 +221,10 @@ class _Reader:
                 digit = values >> (index * 8).to(U64) & 0xFF
                 self.digits.value = room.select(self.digits.value * 10 + digit, self.digits.value)
                 self.dropped.value += (~room).to(I64)
-            self.position.value += run
-            more.value = run.equals(WORD)
+            # Stepping by a constant lets the processor load the next word before it knows `run`.
+            self.position.value += WORD
+            last_run.value = run
+        self.position.value += last_run.value - WORD
         self.fail_if(self.position.value.equals(start))
         return self.position.value - start
 

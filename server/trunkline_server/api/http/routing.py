@@ -1,5 +1,6 @@
 """What the FastAPI routes share."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +12,7 @@ from trunkline_server.errors import InvalidRequest
 from trunkline_server.settings import explain
 
 Body = TypeVar("Body", bound=BaseModel)
-Endpoint = TypeVar("Endpoint")
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
 def route(router: APIRouter, method: str, prefixes: tuple[str, str], suffix: str = "", **options: Any) -> Any:

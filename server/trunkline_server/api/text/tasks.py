@@ -103,7 +103,7 @@ class TextModel:
         if not finished:
             if assets.embedding_problem:
                 raise InvalidRequest(f"model '{model.name}' cannot embed: {assets.embedding_problem}")
-            model = await model.derive("pooled", lambda: with_pooling(self.served.session, self.output, assets.pooling))
+            model = await model.derive(with_pooling, self.output, assets.pooling)
             output = EMBEDDING
         answer = await self._run(model, output, [(text,) for text in texts], options)
         vectors = answer.values

@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 
 from tests.engine.ops.ml.support import EDGES, MODES, load, one_node, random_trees, run
-from trunkline.providers.cpu.jit.target import runnable_targets
+from trunkline.providers.cpu import provider
+from trunkline.providers.cpu.jit.compiler import object_code
+from trunkline.providers.cpu.jit.function import NAME
+from trunkline.providers.cpu.jit.target import TARGETS, runnable_targets
+from trunkline.providers.cpu.kernels import tree_packing, trees
 from trunkline.providers.cpu.kernels.tree_packing import TreeField
+from trunkline.providers.cpu.lowering import registry
 from trunkline.providers.cpu.lowering import trees as lowering
+from trunkline.weights import intern
 
 MANY = np.random.default_rng(0).normal(size=3000).astype(np.float32)
 ORDERED = {"modes": MODES[:4], "thresholds": MANY}
@@ -60,5 +66,29 @@ def test_every_batch_size_gives_the_definitions_bits(name, crowns):
 @pytest.mark.parametrize("name", ["large", "doubles"])
 def test_every_target(name, target, monkeypatch):
     monkeypatch.setenv("TRUNKLINE_CPU_TARGET", target)
+    model, x = build(name)
+    np.testing.assert_array_equal(run(load(model), x), run(load(model, generated_kernels=False), x))
+
+
+@pytest.mark.parametrize(("target", "machine"), [("avx512", 62), ("neon", 183)])
+def test_compiles_for_other_processors(target, machine, monkeypatch):
+    objects = []
+
+    def compile_only(kernel):
+        objects.append(object_code(kernel.text().replace(NAME, "@kernel"), kernel.target))
+        return 0
+
+    monkeypatch.setattr(provider, "current_target", lambda: TARGETS[target])
+    monkeypatch.setattr(registry, "load", compile_only)
+    load(build("doubles")[0])
+    assert {code[18] for code in objects} == {machine}  # ELF's e_machine
+
+
+@pytest.mark.parametrize("name", ["boosting", "large", "many_classes"])
+def test_links_that_need_long_words(name, monkeypatch):
+    """A forest of millions of nodes on thousands of features, in effect."""
+    for module in (tree_packing, trees):
+        monkeypatch.setattr(module, "column_bits", lambda columns: 31)
+    monkeypatch.setattr(lowering, "derive", lambda transform, sources, make: intern(make()))
     model, x = build(name)
     np.testing.assert_array_equal(run(load(model), x), run(load(model, generated_kernels=False), x))

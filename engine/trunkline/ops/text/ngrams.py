@@ -71,16 +71,20 @@ def tf_idf_vectorizer(
         raise ValueError("each n-gram needs a weight, and an index that is not negative")
     tokenizer = _tokenizer_of(x, pool)
     source, splitter = (tokenizer.input(0), tokenizer.attrs["splitter"]) if tokenizer else (x, None)
+    if tokenizer and source.rank == 2:
+        source = b.op("Squeeze", source, [1])
     attrs = {"vocabulary": vocabulary, "splitter": splitter, "width": int(columns.max()) + 1, "once": mode == "IDF"}
     return b.op("CountNgrams", source, columns, factors, domain=INTERNAL, **attrs)
 
 
 def _tokenizer_of(x: Value, pool: Collection[Any]) -> Node | None:
     """The node that splits one text for each row of `x`, if nothing that it adds to the tokens is ever counted."""
+    if x.rank != 2:
+        return None
     if (flatten := x.made_by("Flatten")) and flatten.attrs["axis"] in (1, -1):
         x = flatten.input(0)
     node = x.made_by(SPLIT_TEXTS)
-    if node is None or node.input(0).rank != 1:
+    if node is None or node.input(0).shape[1:] not in ((), (1,)) or not node.input(0).rank:
         return None
     added = [node.attrs["pad_value"], *(MARKS if node.attrs["mark"] else ())]
     return None if any(token in pool for token in added) else node

@@ -40,6 +40,7 @@ QUICK = {
     "forest_with_gaps": (ensemble.RandomForestClassifier(**small), GAPS, NAMES),
     "one_hot_strings": (make_pipeline(one_hot(handle_unknown="ignore"), logistic()), COLOURS, TERNARY),
     "tf_idf": (make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), logistic()), TEXTS, BINARY),
+    "cased_column": (CountVectorizer(lowercase=False), TEXTS[:, None], None),
     "svc": (svm.SVC(probability=True, random_state=0), X, TERNARY),
     "mlp": (MLPClassifier((16,), max_iter=20, random_state=0), X, BINARY),
 }
@@ -111,7 +112,7 @@ def convert(estimator, x, zipmap=True):
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_scikit_learn(name):
     estimator, x, y = (QUICK | SLOW)[name]
-    estimator.fit(x[:180], None if y is None else y[:180])
+    estimator.fit(x[:180, 0] if x.shape[1:] == (1,) else x[:180], None if y is None else y[:180])
     for rows in (x[180:], x[-1:]):
         assert_matches_peer(convert(estimator, x), rows, tolerance=1e-4)
     if name not in UNPROVEN:

@@ -9,8 +9,17 @@ from collections.abc import Sequence
 from trunkline.providers.cpu.jit import F32, I32, Val
 
 _EXP = (1.0, 1.0, 0.499999885, 0.166665177, 0.0416695474, 0.00836900906, 0.00137510915)
-_ERF_ABOVE = (1.12837915, 0.190406961, 0.0527487931, 0.00376563939, 0.00028488344, 2.05008622e-06)
-_ERF_BELOW = (1.0, 0.502076516, 0.11410932, 0.0149692614, 0.00116254134, 3.80917414e-05)
+_ERF = (
+    0.141047398,
+    0.0895244124,
+    0.0245421991,
+    0.00337401478,
+    0.0013281493,
+    0.000262861388,
+    3.16555014e-05,
+    -3.26902023e-06,
+    4.66964296e-06,
+)
 _TANH_ABOVE = (0.999999979, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08)
 _TANH_BELOW = (1.0, 0.467143426, 0.0258769882, 0.000328563729, 7.77657126e-07)
 _LN2_HEAD = 0.693359375  # so few bits that its product with an exponent is exact
@@ -36,11 +45,19 @@ def sigmoid(x: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    return _saturating(x, 3.92, _ERF_ABOVE, _ERF_BELOW)
+    """1 - (1 + p)^-8, with the 1 left out of each squaring: precise near 0, and near 1, where GELU cancels."""
+    size = abs(x).at_most(4.2)
+    excess = size * _polynomial(size, _ERF)
+    for _ in range(3):
+        excess = excess * (excess + 2.0)
+    return (excess / (excess + 1.0)).apply("copysign", x)
 
 
 def tanh(x: Val) -> Val:
-    return _saturating(x, 9.0, _TANH_ABOVE, _TANH_BELOW)
+    """Exactly 1 from 9 on, so that GELU of a large negative number is 0."""
+    square = x * x
+    ratio = x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    return (square > 81.0).select(x, ratio).at_least(-1.0).at_most(1.0)
 
 
 def log(x: Val) -> Val:
@@ -71,13 +88,6 @@ def _exp_parts(x: Val) -> tuple[Val, Val]:
 
 def _two_to(power: Val) -> Val:
     return ((power + 127) << 23).bits_as(F32)
-
-
-def _saturating(x: Val, limit: float, above: Sequence[float], below: Sequence[float]) -> Val:
-    """An odd function that is exactly 1 from `limit` on, so that GELU of a large negative number is 0."""
-    square = x * x
-    ratio = x * _polynomial(square, above) / _polynomial(square, below)
-    return (square > limit * limit).select(x, ratio).at_least(-1.0).at_most(1.0)
 
 
 def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:

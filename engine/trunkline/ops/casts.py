@@ -72,6 +72,8 @@ def _to_text(x: Array) -> Array:
 
 
 def _from_text(texts: Array, dtype: np.dtype) -> Array:
+    if odd := next((text for text in texts.flat if "_" in text), None):
+        raise ValueError(f"{odd!r} is not a number")  # Python would read it as one
     if "float" in dtype.name:
         return texts.astype(np.float64)
     wholes = [_whole_number(text) for text in texts.flat]

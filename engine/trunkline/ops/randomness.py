@@ -102,7 +102,7 @@ def multinomial(
     return np.minimum(found - rows * logits.shape[1], logits.shape[1] - 1).astype(dtype_of(dtype))
 
 
-@lowering("Dropout", pure=False)
+@lowering("Dropout", since=10, pure=False)
 def dropout(
     b: Builder,
     x: Value,
@@ -116,6 +116,12 @@ def dropout(
     if training and not (training.weight and not training.array.any()):
         return b.multi("Dropout", 2, x, rate or np.float32(ratio), training, domain=INTERNAL, seed=seed)
     return [x, b.op("ConstantOfShape", b.op("Shape", x), value=np.ones(1, bool))] if outputs > 1 else [x]
+
+
+@lowering("Dropout", until=9)
+def dropout_with_float_mask(b: Builder, x: Value, *, outputs: int, ratio: float = 0.5) -> list[Value]:
+    _, *masks = b.multi("Dropout", outputs, x)
+    return [x, *(b.op("CastLike", mask, x) for mask in masks)]
 
 
 def _dropout_types(node: Node) -> list[Type]:

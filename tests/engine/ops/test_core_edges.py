@@ -232,3 +232,15 @@ def test_an_empty_batch_keeps_the_shape_of_its_rows():
     """ONNX Runtime refuses this Reshape."""
     for model, feed in spellings("Reshape", (ramp(0, 12), ints(0, -1, 4)), {}):
         assert_same(run(model, feed), [ramp(0, 3, 4)])
+
+
+@pytest.mark.parametrize("text", ["12px", "1_000", "1,5", ""])
+@pytest.mark.parametrize("to", [TensorProto.FLOAT, TensorProto.INT64])
+def test_text_that_is_not_wholly_a_number_is_refused(text, to):
+    with pytest.raises(InvalidArgument, match=repr(text)):
+        run(*node_model("Cast", [np.array(["1", text], object)], to=to))
+
+
+@pytest.mark.parametrize(("opset", "dtype"), [(7, np.float32), (10, bool)])
+def test_inference_dropout_keeps_everything(opset, dtype):
+    assert_same(run(*node_model("Dropout", [ramp(3)], outputs=2, opset=opset)), [ramp(3), np.ones(3, dtype)])

@@ -9,12 +9,13 @@ import numpy as np
 from trunkline.analysis.axes import Along, Mixed, State, follow, mentions
 from trunkline.analysis.padding import PaddingWalk
 from trunkline.errors import InvalidArgument
-from trunkline.graph import Expr, Graph, Node, Value
+from trunkline.graph import Expr, Graph, Node, Type, Value
 from trunkline.graph.dims import evaluator, is_symbol, symbols_in
-from trunkline.graph.ir import subgraphs
+from trunkline.graph.ir import placeholder, subgraphs
 from trunkline.graph.model import Port
+from trunkline.ops.builder import Builder
 from trunkline.ops.registry import INTERNAL
-from trunkline.passes.pipeline import Pattern, Specialised, specialise
+from trunkline.passes.pipeline import Pattern, Specialised, fuse, specialise
 from trunkline.plan.checks import Check
 
 Feed: TypeAlias = Mapping[str, np.ndarray]
@@ -38,7 +39,8 @@ class Padding:
     outputs: tuple[str, ...]
     """The outputs whose axis 1 must be cut back to each request's length."""
     free: bool = False
-    """Whether the engine packs the real tokens together, and so spends no compute on padding."""
+    """Whether the engine packs the real tokens together, and so spends no compute on padding. If `outputs` is
+    not empty, that takes `PaddedRuns`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,13 @@ class Batching:
 class BatchingProof:
     """The verdict on each output of a graph. It keeps no part of the graph, and so no weights."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Port], output_names: Sequence[str]) -> None:
-        """`graph` is canonical, with one input for each of `inputs` and one output for each name."""
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Port], output_names: Sequence[str], packs: bool | None = None
+    ) -> None:
+        """`graph` is canonical, with one input for each of `inputs` and one output for each name.
+
+        `packs` is False if token packing is turned off, and True if the plan for all outputs is known to pack.
+        """
         self._input_names = [port.name for port in inputs]
         self._output_names = tuple(output_names)
         self._check: Check | None = None
@@ -69,6 +76,7 @@ class BatchingProof:
         self._obstacles: dict[str, Mixed | None] = {}
         self._padding: Padding | None = None
         self._paddable: set[str] = set()
+        self._packable: set[str] = set()
         self._common = _obstacle_in_declaration(inputs)
         if not all(port.dtype is not None and port.dims for port in inputs):
             return
@@ -85,6 +93,10 @@ class BatchingProof:
                 self._padding, self._paddable = _padding(specialised.graph, self._input_names, output_names)
             self._common = _obstacle_in_guards(specialised)
         self._check = Check(specialised.graph.inputs, set(), set(specialised.facts.guards))
+        if packs:
+            self._packable = self._paddable
+        elif packs is None and self._padding:
+            self._packable = _packable(specialised, self._padding, self._paddable, output_names)
 
     def batching(self, output_names: Sequence[str] | None = None) -> Batching:
         names = output_names or self._output_names
@@ -94,7 +106,9 @@ class BatchingProof:
             covers = self._covers if self._check else lambda feed: True
             return Batching(False, obstacle.reason, None, obstacle.certain, self._predictable, covers)
         padding = self._padding if self._paddable.issuperset(names) else None
-        padding = padding and replace(padding, outputs=tuple(name for name in padding.outputs if name in names))
+        if padding:
+            cut = tuple(name for name in padding.outputs if name in names)
+            padding = replace(padding, outputs=cut, free=self._packable.issuperset(names))
         return Batching(True, "", padding, False, self._predictable, self._covers_every_row_count)
 
     def _covers(self, feed: Feed) -> bool:
@@ -208,6 +222,21 @@ def _token_inputs(graph: Graph, mask: Value) -> list[Value]:
         if axes != [1] or not (value == mask or value.dtype.kind in "iub"):
             return []
     return padded
+
+
+def _packable(specialised: Specialised, padding: Padding, paddable: set[str], names: Sequence[str]) -> set[str]:
+    """Return the outputs that the engine computes from packed tokens. The one way to be sure is to try it."""
+    graph, builder = specialised.graph, Builder(specialised.facts)
+    mask = next(value for value in graph.inputs if value.node.name == padding.mask)
+    read = placeholder("", Type(np.dtype(bool), (*mask.shape, 1)))
+    outputs = {}
+    for name, value in zip(names, graph.outputs):
+        if name in padding.outputs and value.rank == read.rank:
+            outputs[name] = builder.op("Where", read, value, np.zeros((), value.dtype))
+        elif name in paddable and name not in padding.outputs:
+            outputs[name] = value
+    trial = fuse(Specialised(Graph([*graph.inputs, read], list(outputs.values())), specialised.facts), pack=True)
+    return set(outputs) if any(node.op == "PackedAttention" for node in trial.graph.nodes) else set()
 
 
 def _is_predictable(graph: Graph) -> bool:

@@ -77,13 +77,23 @@ class Execution:
         began = time.perf_counter()
         feed = slices[0].inputs if len(slices) == 1 else _merge(slices)
         merged = time.perf_counter()
-        outputs = self.lane.session.run(self.route.outputs, feed, self.options)
+        outputs = self._compute(feed, slices)
         computed = time.perf_counter()
         results = [outputs] if len(slices) == 1 and slices[0].whole else self._split(outputs, slices)
         phases.merge += merged - began
         phases.infer += computed - merged
         phases.split += time.perf_counter() - computed
         return results
+
+    def _compute(self, feed: dict[str, np.ndarray], slices: list[_Slice]) -> list[Any]:
+        route, padded_runs = self.route, self.lane.padded_runs
+        if route.skips_padding and route.padding and padded_runs:
+            lengths = [part.inputs[route.padding.mask].shape[1] for part in slices]
+            if len(set(lengths)) > 1:
+                self.was_warm, route.padded_warm = route.padded_warm, True
+                by_row = np.repeat(lengths, [part.rows for part in slices])
+                return padded_runs.run(route.outputs, feed, by_row, self.options)
+        return self.lane.session.run(route.outputs, feed, self.options)
 
     def _split(self, outputs: list[Any], slices: list[_Slice]) -> list[list[Any]]:
         stops = list(itertools.accumulate(part.rows for part in slices))

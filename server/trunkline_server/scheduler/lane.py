@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+import trunkline as rt
 from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Padding
+from trunkline.session.padded import PaddedRuns
 from trunkline_server.scheduler.flow import Flow
 from trunkline_server.scheduler.route import Route
 from trunkline_server.scheduler.settings import LevelPolicy, QueuePolicy
@@ -38,6 +40,7 @@ class Lane:
 
     def __init__(self, session: Session, policy: QueuePolicy, stats: ModelStats) -> None:
         self.session = session
+        self.padded_runs = PaddedRuns(session) if isinstance(session, rt.InferenceSession) else None
         self.policy = policy
         self.stats = stats
         self.profile = Profile(policy.threads, policy.max_batch_rows)
@@ -50,7 +53,7 @@ class Lane:
 
         proof = session.batching()
         self.batched = self._merges(proof)
-        self.packed = self._padding(proof) is not None
+        self.packed = bool((padding := self._padding(proof)) and padding.free)
         self.batching_reason = (
             "" if self.batched else "batching is turned off" if policy.batching == "off" else proof.reason
         )

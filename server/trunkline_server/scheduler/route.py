@@ -48,6 +48,9 @@ class Route:
         self.max_padding = math.inf if padding is None else MAX_FREE_PADDING if padding.free else MAX_COMPUTED_PADDING
         self.warm = False
         """The first run plans and compiles, so it says nothing of the cost and must not be on the event loop."""
+        self.skips_padding = bool(padding and padding.free and padding.outputs)
+        """Whether a batch of several lengths takes `PaddedRuns`, which has a first run of its own."""
+        self.padded_warm = False
         self._proof = proof
         self._merges = merges
         self._identity = object()
@@ -61,7 +64,7 @@ class Route:
         nbytes = sum(array.nbytes for array in inputs.values())
         text_inputs = tuple(name for name, array in inputs.items() if array.dtype.hasobject)
         covered = self._proof.covers(inputs)
-        predictable = self._proof.predictable and covered
+        predictable = self._proof.predictable and covered and not self.skips_padding
         counts = {len(array) if array.ndim else 0 for array in inputs.values()}
         rows = counts.pop() if len(counts) == 1 else 0
         if not (rows and self._merges and covered):

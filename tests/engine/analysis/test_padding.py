@@ -8,7 +8,7 @@ import pytest
 
 import trunkline as rt
 from tests.engine.analysis.graphs import MASKINGS, attention, encoder
-from trunkline.session.batching import Padding
+from trunkline.session.padded import PaddedRuns
 
 ATTENTION = attention(MASKINGS["product"])
 
@@ -61,7 +61,8 @@ def padding_changes_answers(source, seed=0):
 @pytest.mark.parametrize("name", SAFE)
 def test_padding_is_proven_harmless(name):
     source = encoder([SAFE[name], ATTENTION])
-    assert rt.InferenceSession(source).batching().padding == Padding("mask", ("ids", "mask"), ("y",))
+    padding = rt.InferenceSession(source).batching().padding
+    assert (padding.mask, padding.inputs, padding.outputs) == ("mask", ("ids", "mask"), ("y",))
     assert not padding_changes_answers(source)
 
 
@@ -92,3 +93,21 @@ def test_each_output_has_its_own_verdict():
     assert session.batching(["pooled", "y"]).padding.outputs == ("y",)
     assert session.batching(["pooled"]).padding.outputs == ()
     assert [session.batching(names).padding for names in (["mean"], ["turned"], None)] == [None] * 3
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_padded_runs_give_real_tokens_their_answers_even_where_masked(masking):
+    session = rt.InferenceSession(encoder([attention(MASKINGS[masking])] * 2))
+    assert session.batching().padding.free
+    lengths, mask = np.array([6, 4, 1]), np.array([[1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0]])
+    feed = {"ids": np.arange(18).reshape(3, 6), "mask": mask}
+    (merged,) = PaddedRuns(session).run(["y"], feed, lengths, None)
+    for row, length in enumerate(lengths):
+        (alone,) = session.run(None, {name: array[row : row + 1, :length] for name, array in feed.items()})
+        np.testing.assert_allclose(merged[row, :length], alone[0], rtol=1e-5, atol=1e-5)
+        assert not merged[row, length:].any()
+
+
+def test_padding_is_not_free_where_the_engine_cannot_pack():
+    masking = MASKINGS["product"].replace("@p = Softmax(@m)", "@r = Softmax(@m) @p = Mul(@r, @r)")
+    assert not rt.InferenceSession(encoder([attention(masking)])).batching().padding.free

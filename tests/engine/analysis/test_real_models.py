@@ -23,7 +23,7 @@ def verdict_on(name):
 @pytest.mark.parametrize("name", [*exports("bert", "distilbert", "roberta"), "minilm"])
 def test_encoders_merge_at_any_length(name):
     verdict = verdict_on(name)
-    assert (verdict.reason, verdict.padding.mask) == ("", "attention_mask")
+    assert (verdict.reason, verdict.padding.mask, verdict.padding.free) == ("", "attention_mask", True)
     assert verdict.covers(models.feed(name, 3, length=17))
 
 

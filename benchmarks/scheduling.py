@@ -1,0 +1,177 @@
+"""The scheduler over real sockets, beside Triton with ONNX Runtime: urgency, ragged batching, overload, agreement."""
+
+import argparse
+import asyncio
+import functools
+import random
+import string
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import uvloop
+
+from benchmarks import feeds, models
+from benchmarks.measure import add_threads_option, duration
+from benchmarks.serving import servers
+from benchmarks.serving.load import Call, Client, p95, throughput
+
+URGENT, BULK = 1, 9
+CLIENTS = 16
+OVERLOAD = 3
+TIMEOUT_SECONDS = 0.5
+ROW = "{:<50}{:>30}{:>30}  {}"
+TARGETS = {
+    "urgent p95, bulk on the same model": "at most 2x idle",
+    "urgent p95, bulk on another model": "at most 2x idle",
+    "ragged texts a second": "2x Triton",
+    "answers in time at 3x overload": "90% of peak",
+    "memory in the overload, early and late": "flat",
+    "largest change among batch-mates, classifier": "1e-5",
+    "largest change among batch-mates, int8": "1e-5",
+}
+
+
+def save_text_pipeline(path: Path, texts: list[str]) -> Path:
+    """TF-IDF and logistic regression. Tokenizing is Python code, so its runs hold the GIL."""
+    from skl2onnx import to_onnx
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    pipeline = make_pipeline(TfidfVectorizer(lowercase=False), LogisticRegression())
+    pipeline.fit(texts, np.arange(len(texts)) % 2)
+    path.write_bytes(to_onnx(pipeline, np.array([["text"]]), options={"zipmap": False}).SerializeToString())
+    return path
+
+
+def made_up_texts(count: int) -> list[str]:
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(3000)]
+    return [" ".join(rng.choices(words, k=200)) for _ in range(count)]
+
+
+class Workload:
+    """The models, and requests to them with ONNX Runtime's answers."""
+
+    def __init__(self, scratch: Path) -> None:
+        texts = made_up_texts(200)
+        self.files = {
+            "classifier": models.path("family0-script"),
+            "int8": models.path("minilm-int8"),
+            "images": models.path("resnet50-script"),
+            "pipeline": save_text_pipeline(scratch / "pipeline.onnx", texts),
+        }
+        text = functools.partial(models.feed, "family0-script")
+        lengths = feeds.ragged_lengths(np.random.default_rng(0), 200)
+        ragged = [text(length=length, seed=seed) for seed, length in enumerate(lengths)]
+        self.urgent = self._calls("classifier", [text(length=32, seed=seed) for seed in range(8)], priority=URGENT)
+        self.bulk = {
+            "the same model": self._calls("classifier", [text(16, length=128)], priority=BULK),
+            "another model": self._calls("images", [models.feed("resnet50-script", 4)], priority=BULK),
+            "a text pipeline": self._calls("pipeline", [{"X": np.array(texts, object)[:, None]}], priority=BULK),
+        }
+        self.ragged = self._calls("classifier", ragged)
+        self.timed = self._calls("classifier", ragged, timeout=int(TIMEOUT_SECONDS * 1e6))
+        # Of one length, so that Triton merges them too. Each is held against its own answer alone.
+        equal = [text(length=32, seed=seed) for seed in range(CLIENTS)]
+        self.mates = {
+            name: [Call.of(name, feed, None) for feed in (*equal, *ragged[:CLIENTS])] for name in ("classifier", "int8")
+        }
+
+    def _calls(self, model: str, inputs: Iterable[feeds.Feed], **parameters: int) -> list[Call]:
+        session = onnxruntime.InferenceSession(self.files[model])
+        names = [output.name for output in session.get_outputs()]
+        return [Call.of(model, feed, dict(zip(names, session.run(None, feed))), **parameters) for feed in inputs]
+
+
+async def urgency(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
+    pause = functools.partial(random.Random(0).uniform, 0.02, 0.06)
+    await client.closed_loop(work.urgent, 1, 1)
+    idle = p95(await client.closed_loop(work.urgent, 1, seconds, pause))
+    results = {"urgent p95, idle": duration(idle)}
+    for name, calls in work.bulk.items():
+        await client.closed_loop(calls, 1, 1)
+        bulk = asyncio.create_task(client.closed_loop(calls, 4, seconds + 1))
+        await asyncio.sleep(1)
+        loaded = p95(await client.closed_loop(work.urgent, 1, seconds, pause))
+        results[f"urgent p95, bulk on {name}"] = f"{duration(loaded)} ({loaded / idle:.1f}x)"
+        results[f"  bulk requests a second on {name}"] = f"{throughput(await bulk):.1f}"
+    return results
+
+
+async def ragged(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
+    await client.closed_loop(work.ragged, CLIENTS, 1)
+    return {"ragged texts a second": f"{throughput(await client.closed_loop(work.ragged, CLIENTS, seconds)):.0f}"}
+
+
+async def overload(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
+    await client.closed_loop(work.ragged, CLIENTS, 1)
+    peak = throughput(await client.closed_loop(work.ragged, CLIENTS, seconds))
+    flood = asyncio.create_task(client.open_loop(work.timed, OVERLOAD * peak, 2 * seconds))
+    await asyncio.sleep(seconds / 2)
+    early = server.resident_mebibytes()
+    useful = throughput(await flood, within=TIMEOUT_SECONDS)
+    return {
+        "answers in time at 3x overload": f"{useful:.0f}/s ({useful / peak:.0%} of peak)",
+        "memory in the overload, early and late": f"{early:.0f} and {server.resident_mebibytes():.0f} MiB",
+    }
+
+
+async def agreement(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
+    results = {}
+    for model, calls in work.mates.items():
+        alone = [await client.send(call) for call in calls]
+        together = await asyncio.gather(*map(client.send, calls))
+        if any(reply.outputs is None for reply in (*alone, *together)):
+            raise RuntimeError(f"{model} refused a request whose answer is being compared")
+        change = max(
+            np.abs(first.outputs[name] - second.outputs[name]).max()
+            for first, second in zip(alone, together)
+            for name in first.outputs
+        )
+        results[f"largest change among batch-mates, {model}"] = f"{change:.1e}"
+    return results
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (urgency, ragged, overload, agreement)}
+
+
+async def measure(server: servers.Server, work: Workload, scenarios: Iterable[str], seconds: float) -> dict[str, str]:
+    results: dict[str, str] = {}
+    async with Client(server.url) as client:
+        for name in scenarios:
+            results |= await SCENARIOS[name](client, server, work, seconds)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scheduling", description=__doc__)
+    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--seconds", type=float, default=10, help="for each measurement (default: %(default)s)")
+    parser.add_argument("--no-triton", action="store_true", help="measure Trunkline alone")
+    add_threads_option(parser)
+    arguments = parser.parse_args()
+    ours, theirs = {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Workload(Path(scratch))
+        with servers.trunkline(work.files, arguments.threads) as server:
+            ours = uvloop.run(measure(server, work, arguments.scenarios, arguments.seconds))
+        if not arguments.no_triton:
+            with servers.triton(work.files, arguments.threads) as server:
+                theirs = uvloop.run(measure(server, work, arguments.scenarios, arguments.seconds))
+        if not arguments.no_triton and "ragged" in arguments.scenarios:
+            # Triton cannot merge different lengths, so it may do better with a single-threaded instance for each core.
+            files = {"classifier": work.files["classifier"]}
+            with servers.triton(files, arguments.threads, instances=arguments.threads) as server:
+                spread = uvloop.run(measure(server, work, ["ragged"], arguments.seconds))
+            theirs |= {name: max(rate, theirs[name], key=float) for name, rate in spread.items()}
+    print(ROW.format("", "Trunkline", "Triton", "target"))
+    for name, result in ours.items():
+        print(ROW.format(name, result, theirs.get(name, "-"), TARGETS.get(name, "")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Servers as processes on loopback, and the load to put on them."""

@@ -54,14 +54,20 @@ class Lane:
         proof = session.batching()
         self.batched = self._merges(proof)
         self.packed = bool((padding := self._padding(proof)) and padding.free)
-        self.batching_reason = (
-            "" if self.batched else "batching is turned off" if policy.batching == "off" else proof.reason
-        )
+        reason = "batching is turned off" if policy.batching == "off" else proof.reason
+        self.batching_reason = "" if self.batched else reason
+        self._report_batching()
+
+    def _report_batching(self) -> None:
+        policy, stats = self.policy, self.stats
         asked = policy.batching == "vouch" or (policy.batching == "auto" and policy.batching_requested)
-        stats.batched, stats.batching_declined = self.batched, asked and not self.batched
+        stats.unbatched_because, stats.batching_declined = self.batching_reason, asked and not self.batched
+        fields = {"model": stats.name, "version": stats.version}
         if stats.batching_declined:
             message = "the configuration asks for batching, which could change answers, so requests run singly: %s"
-            logger.warning(message, proof.reason, extra={"model": stats.name, "version": stats.version})
+            logger.warning(message, self.batching_reason, extra=fields)
+        elif not self.batched:
+            logger.info("requests run singly: %s", self.batching_reason, extra=fields)
 
     def level(self, asked: int) -> tuple[Flow, LevelPolicy, LevelStats]:
         """Return the queue, policy and counters for a request that asks for this priority."""

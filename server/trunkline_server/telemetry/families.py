@@ -12,6 +12,7 @@ from trunkline_server.telemetry.stats import Histogram, LevelStats, ModelStats
 # Triton's counters have no `_total` suffix. The client library would add one to a family typed "counter".
 TRITON_COUNTER = "unknown"
 PEERS_LISTED = 3
+LONGEST_REASON = 300
 _US = 1e6
 
 _BY_MODEL: tuple[tuple[str, str, str, Callable[[ModelStats], float]], ...] = (
@@ -55,7 +56,7 @@ _BY_MODEL: tuple[tuple[str, str, str, Callable[[ModelStats], float]], ...] = (
         lambda m: m.total(lambda level: level.queued),
     ),
     ("nv_model_load_duration_secs", "gauge", "Time that the last load took", lambda m: m.load_seconds),
-    ("trunkline_model_batched", "gauge", "1 if the model's requests are merged", lambda m: m.batched),
+    ("trunkline_model_batched", "gauge", "1 if the model's requests are merged", lambda m: not m.unbatched_because),
     (
         "trunkline_model_batching_declined",
         "gauge",
@@ -92,6 +93,12 @@ def model_families(models: Sequence[ModelStats]) -> Iterator[Metric]:
         (labels | {"reason": reason}, count) for labels, model in labelled for reason, count in model.failures.items()
     ]
     yield _family("nv_inference_request_failure", TRITON_COUNTER, "Requests that failed", failures)
+    reasons = [
+        (labels | {"reason": model.unbatched_because[:LONGEST_REASON]}, 1)
+        for labels, model in labelled
+        if model.unbatched_because
+    ]
+    yield _family("trunkline_model_unbatched_info", "gauge", "Why the model's requests are not merged", reasons)
 
 
 def level_families(models: Sequence[ModelStats]) -> Iterator[Metric]:

@@ -90,7 +90,8 @@ class ModelStats:
     weight_usages: list[WeightUsage] = field(default_factory=list)
     """One for each loaded session: two while a reload overlaps."""
     load_seconds: float = 0.0
-    batched: bool = False
+    unbatched_because: str = ""
+    """Empty if the model's requests are merged."""
     batching_declined: bool = False
 
     levels: dict[str, LevelStats] = field(default_factory=dict)

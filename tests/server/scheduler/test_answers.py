@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import trunkline as rt
-from tests.engine.analysis.graphs import MASKINGS, attention, build, encoder
+from tests.engine.analysis.graphs import MASKINGS, attention, build, chained, encoder
 from trunkline_server.errors import InvalidRequest
 from trunkline_server.scheduler import Scheduler, SchedulerLimits
 from trunkline_server.telemetry import Metrics
@@ -116,3 +116,26 @@ def test_scikit_learn_pipelines_merge(make):
     answers, stats = through_scheduler(session, requests)
     assert_as_alone(session, requests, answers)
     assert stats.executions == 1
+
+
+def test_a_run_that_is_paused_again_and_again_keeps_its_answer():
+    rng = np.random.default_rng(3)
+    weights = {"w": rng.normal(size=(256, 256)) / 16}
+    body = chained(["@p = MatMul(@x, w) @y = Softmax<axis=0>(@p)"] * 12)
+    session = rt.InferenceSession(build(body, "float[N,256] x", "float[] y", weights))
+    bulk, urgent = ({"x": rng.normal(size=(rows, 256)).astype(np.float32)} for rows in (3000, 2))
+
+    async def serve():
+        scheduler = Scheduler(Metrics(), SchedulerLimits(threads=2))
+        lane = scheduler.register("m", "1", session)
+        slow, quick = scheduler.submit(lane, bulk, ["y"], priority=9), []
+        await asyncio.sleep(0)
+        while not slow.done():
+            quick.append(await scheduler.submit(lane, urgent, ["y"], priority=1))
+            await asyncio.sleep(0.002)
+        await scheduler.close()
+        return await slow, quick, lane.stats
+
+    slow, quick, stats = uvloop.run(serve())
+    assert_as_alone(session, [(bulk, ["y"])] + [(urgent, ["y"])] * len(quick), [slow, *quick])
+    assert stats.levels["9"].preemptions >= 1

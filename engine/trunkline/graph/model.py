@@ -30,6 +30,8 @@ class Port:
     dtype: np.dtype | None = None
     """None unless this is a tensor."""
     dims: tuple[int | str | None, ...] | None = None
+    denotations: tuple[str, ...] = ()
+    """What each dimension stands for, such as `DATA_BATCH`."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,8 @@ def _port(info: onnx.ValueInfoProto) -> Port:
         if not tensor.elem_type:
             return Port(info.name, _notation(info.type))
         dims = tuple(_declared(dim) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
-        return Port(info.name, _notation(info.type), dtype_of(tensor.elem_type), dims)
+        denotations = tuple(wire.text(dim.denotation) for dim in tensor.shape.dim)
+        return Port(info.name, _notation(info.type), dtype_of(tensor.elem_type), dims, denotations)
     except ValueError as error:
         raise InvalidGraph(f"the type of {info.name!r} is damaged: {error}") from None
 

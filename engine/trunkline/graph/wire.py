@@ -43,6 +43,11 @@ def parse(file: BinaryIO) -> tuple[onnx.ModelProto, dict[int, Span]]:
     return model, scanner.spans
 
 
+def text(field: str | bytes) -> str:
+    """Protobuf hands over a string field as bytes if it is not UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
 class _Scanner:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file

@@ -9,6 +9,7 @@ from trunkline.graph.facts import Facts
 from trunkline.ops.registry import find
 from trunkline.ops.sizes import SIZES
 from trunkline.passes.pipeline import Specialised
+from trunkline.plan.borders import with_borders
 from trunkline.plan.checks import Check
 from trunkline.plan.partition import cut, partition
 from trunkline.plan.settings import Settings
@@ -46,6 +47,8 @@ class Plan:
         self.accepts = Check(graph.inputs, bound, guards).passes
         with known.in_force():
             steps = list(_steps(graph, known, settings, runner_for))
+        if any(provider.has_own_memory for provider in settings.providers):
+            steps = with_borders(steps, graph.outputs)
         checks = {step: Check(step.outputs, bound, guards) for step in steps if not step.makes_new_arrays}
         self.steps = _needed(steps, graph.outputs, {step for step, check in checks.items() if check.reads})
         self._lay_out(graph, checks)
@@ -81,7 +84,7 @@ class Plan:
         for step, reads, writes, check, last_read in self._entries:
             if run.signal.flag:
                 run.signal.obey()
-            results = step([values[slot] for slot in reads], sizes, run)
+            results = (step if run.timings is None else step.timed)([values[slot] for slot in reads], sizes, run)
             if check and not check.passes(results, sizes):
                 raise GuessFailed(f"{step.nodes[0]} gave outputs of an unexpected type or shape")
             for slot, result in zip(writes, results):
@@ -89,6 +92,8 @@ class Plan:
             for slot in last_read:
                 values[slot] = None
         return [values[slot] for slot in self._results]
+
+    run_step_by_step = run
 
 
 def _steps(graph: Graph, known: Facts, settings: Settings, runner_for: Callable[..., Runner]) -> Iterator[Step]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trunkline.bounded import Bounded
 from trunkline.errors import Fail, InvalidArgument
+from trunkline.forking import no_fork
 from trunkline.graph import Graph
 from trunkline.passes.pipeline import Pattern, Signature, fuse, specialise
 from trunkline.plan.plan import GuessFailed, Plan
@@ -63,7 +64,8 @@ class Program:
         while program:
             choice = choice or program.choose(inputs)
             try:
-                inputs = choice.plan.run(inputs, choice.sizes, run)
+                plan = choice.plan
+                inputs = (plan.run if run.timings is None else plan.run_step_by_step)(inputs, choice.sizes, run)
                 program, choice = choice.rest, None
             except GuessFailed as error:
                 if choice.exact:  # type: ignore[union-attr]
@@ -94,7 +96,7 @@ class Program:
             return self._stages[key]
         except KeyError:
             pass
-        with self._planning:
+        with no_fork(), self._planning:
             if key in self._stages:
                 return self._stages[key]
             if self._stages.full:
@@ -113,7 +115,9 @@ class Program:
             return Program(graph, settings, exact=exact).run
 
         specialised = specialise(self.graph, signature, optimise=settings.optimise, exact=exact)
-        plan = Plan(fuse(specialised, optimise=settings.optimise), settings, runner_for)
+        plan = Plan(
+            fuse(specialised, optimise=settings.optimise, pack=settings.pack_tokens and not exact), settings, runner_for
+        )
         if plan.rest is None:
             return _Stage(plan, None)
         constant_sizes = tuple(

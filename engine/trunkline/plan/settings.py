@@ -12,3 +12,4 @@ class Settings:
     """In order of preference. NumPy runs what none of them claims."""
     optimise: bool = True
     by_priority: bool = False
+    pack_tokens: bool = True

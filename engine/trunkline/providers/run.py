@@ -2,9 +2,12 @@
 
 import ctypes
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trunkline.errors import Terminated
+from trunkline.graph import Node
 
 
 class Signal:
@@ -37,7 +40,33 @@ class Signal:
                 raise Terminated("the run was terminated")
 
 
-@dataclass(frozen=True, slots=True)
+class Spinning(NamedTuple):
+    """About how many microseconds a worker looks for more work before it sleeps."""
+
+    within_run: int = 150
+    after_run: int = 150
+
+
+class Timing(NamedTuple):
+    """One kernel's turn in a profiled run, on the clock of `time.monotonic_ns`."""
+
+    nodes: Sequence[Node]
+    provider: str
+    sizes: Mapping[str, int]
+    start_ns: int
+    end_ns: int
+
+
+@dataclass(slots=True)
 class Run:
+    """Steps only read it. It is not frozen because that would triple the cost of making one."""
+
     threads: int
     signal: Signal = field(default_factory=Signal)
+    priority: int = field(default=0, kw_only=True)
+    """On a GPU, the kernels of a run with a higher number go first."""
+    keeps_on_device: bool = field(default=False, kw_only=True)
+    """Whether outputs may be left in the memory of the device that made them."""
+    spinning: Spinning = field(default_factory=Spinning)
+    timings: list[Timing] | None = None
+    """Where a profiled run's steps note their times."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from trunkline.errors import InvalidArgument
 from trunkline.graph.model import Port
-from trunkline.session.values import OrtValue
+from trunkline.session.values import OrtValue, as_tensor
 
 
 def ordered(feed: Mapping[str, Any], ports: Sequence[Port]) -> list[Any]:
@@ -22,7 +22,7 @@ def ordered(feed: Mapping[str, Any], ports: Sequence[Port]) -> list[Any]:
 
 def _checked(value: Any, port: Port) -> Any:
     if isinstance(value, OrtValue):
-        value = value.numpy()
+        value = value.on_host()
     if port.dtype is None:
         return value
     array = _as_array(value, port)
@@ -41,16 +41,14 @@ def has_stray_objects(array: np.ndarray) -> bool:
 
 def _as_array(value: Any, port: Port) -> np.ndarray:
     try:
-        array = np.asarray(value, None if hasattr(value, "dtype") else port.dtype)
+        array = as_tensor(np.asarray(value, None if hasattr(value, "dtype") else port.dtype))
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgument(f"input {port.name!r} is not a {port.type}: {error}") from None
-    if array.dtype.kind in "UST":
-        return array.astype(str if array.dtype.kind == "S" else object).astype(object)
     if port.dtype == object and has_stray_objects(array):
         # A table's object column may hold None, NaN or numbers, which ONNX Runtime reads as their text.
         texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat)
         return np.fromiter(texts, object, array.size).reshape(array.shape)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array
 
 
 def _fits(shape: tuple[int, ...], dims: tuple[int | str | None, ...]) -> bool:

@@ -1,32 +1,40 @@
 """InferenceSession."""
 
-import os
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trunkline.bounded import Bounded
 from trunkline.errors import InvalidArgument
+from trunkline.forking import no_fork
 from trunkline.graph import Graph
 from trunkline.graph.facts import Facts
 from trunkline.graph.ir import placeholder
-from trunkline.graph.model import Model, ModelMetadata, Port, load
+from trunkline.graph.model import ModelMetadata, Port
 from trunkline.ops.builder import Builder
-from trunkline.passes.pipeline import canonicalise, signature_of
-from trunkline.plan import Program, Settings
+from trunkline.passes.pipeline import signature_of
+from trunkline.plan import Program
+from trunkline.plan.program import Choice
 from trunkline.providers import Run
-from trunkline.providers.cpu import default_thread_count
-from trunkline.session import feeds
+from trunkline.providers.cpu.float_mode import denormals_flushed
+from trunkline.providers.cpu.pool import POOL
+from trunkline.providers.run import Timing
+from trunkline.session import background, config, feeds
 from trunkline.session import providers as provider_registry
 from trunkline.session.batching import Batching, BatchingProof
-from trunkline.session.options import ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from trunkline.session.binding import IOBinding
+from trunkline.session.loading import Source, canonical_model
+from trunkline.session.options import RunOptions, SessionOptions
+from trunkline.session.profiling import KernelTime, Trace, kernel_times
 from trunkline.session.providers import ProviderRequest
-from trunkline.session.support import require_operators
+from trunkline.session.values import OrtValue
 
+_SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
 _MOST_OUTPUT_SETS = 16
 
 
@@ -50,26 +58,37 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: str | os.PathLike[str] | bytes | Model,
+        path_or_bytes: Source,
         sess_options: SessionOptions | None = None,
         providers: Sequence[ProviderRequest] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
         self._options = options = sess_options or SessionOptions()
+        config.check(options, kwargs)
+        self._trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        self._profiling_started_at_ns = self._trace.started_at_ns if self._trace else 0
+        self._flushes_denormals = config.flag(options, "session.set_denormal_as_zero")
+        self._plain_runs = not (self._trace or self._flushes_denormals)
+        self._default_run = config.default_run(options)
         self._providers = provider_registry.start(providers, provider_options)
-        self._settings = Settings(
-            providers=self._providers if options.config.get("trunkline.generated_kernels") != "0" else (),
-            optimise=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
-            by_priority=options.execution_order == ExecutionOrder.PRIORITY_BASED,
-        )
-        self._default_run = Run(max(options.intra_op_num_threads, 0) or default_thread_count())
-        self.model = _canonical(path_or_bytes, options, self._settings.optimise)
-        """Every plan is made from this, never from the file again."""
+        self._settings = config.plan_settings(options, self._providers)
+        with no_fork():
+            start = time.monotonic_ns()
+            self.model = canonical_model(path_or_bytes, options, self._settings.optimise)
+            """Every plan is made from this, never from the file again."""
+            self._output_names = tuple(port.name for port in self.model.outputs)
+            self._takes_strings = any(port.dtype == object for port in self.model.inputs)
+            self._note("model_loading_array" if isinstance(path_or_bytes, bytes) else "model_loading_uri", start)
+            self._plan_afresh()
+
+    def _plan_afresh(self) -> None:
+        start = time.monotonic_ns()
+        default = self._variant(self._output_names, frozenset())
+        default.program.prepare()
+        self._default = default
         self._variants: Bounded[tuple[tuple[str, ...], frozenset[str]], _Variant] = Bounded(_MOST_OUTPUT_SETS)
-        self._output_names = tuple(port.name for port in self.model.outputs)
-        self._default = self._variant(self._output_names, frozenset())
-        self._default.program.prepare()
+        self._note("session_initialization", start)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -88,18 +107,97 @@ class InferenceSession:
             # Shapes and types that were valid before need no second look.
             inputs = [input_feed[name] for name in names]
             choice = program.choices[tuple([(array.dtype, array.shape) for array in inputs])]
-            if len(input_feed) != len(names):
+            if len(input_feed) != len(names) or (self._takes_strings and any(map(feeds.has_stray_objects, inputs))):
                 raise KeyError
         except (KeyError, AttributeError, TypeError):
             inputs = feeds.ordered(input_feed, ports)
             choice = program.choose(inputs)
         run = self._default_run
         if run_options is not None:
-            run = Run(min(run_options.threads or run.threads, run.threads), run_options.signal)
-        outputs = program.run(inputs, run, choice)
+            threads = min(max(run_options.threads, 0) or run.threads, run.threads)
+            run = Run(threads, run_options.signal, run.spinning, run_options.timings)
+        if self._plain_runs and not (run_options and run_options.config):
+            outputs = program.run(inputs, run, choice)
+        else:
+            outputs = self._run_with_extras(program, inputs, run, choice, run_options)
         if choice.plan.outputs_are_new and not choice.rest and not choice.plan.guesses_data:
             return outputs
         return _unshared(outputs, inputs)
+
+    def _run_with_extras(
+        self, program: Program, inputs: Sequence[Any], run: Run, choice: Choice, run_options: RunOptions | None
+    ) -> list[Any]:
+        if self._trace and run.timings is None:
+            run = replace(run, timings=[])
+        start = time.monotonic_ns()
+        try:
+            with denormals_flushed() if self._flushes_denormals else nullcontext():
+                return program.run(inputs, run, choice)
+        finally:
+            self._note("model_run", start, run.timings or ())
+            if run_options and "cpu" in run_options.config.get(_SHRINK_ARENAS, ""):
+                POOL.release_idle_memory()
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: background.Callback,
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Returns at once. Another thread calls `callback(outputs, user_data, error_text)`."""
+        background.start(partial(self.run, output_names, dict(input_feed), run_options), callback, user_data)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Every run of a binding comes through here too."""
+        feed = {name: v.on_host() if isinstance(v, OrtValue) else v for name, v in input_dict_ort_values.items()}
+        return [OrtValue(value) for value in self.run(output_names, feed, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding.run(self, run_options)
+
+    def profile(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[KernelTime]:
+        """Runs once, and returns the time of each kernel in order. It needs no session option."""
+        options = RunOptions()
+        options.timings = []
+        self.run(output_names, input_feed, options)
+        return kernel_times(options.timings)
+
+    def end_profiling(self) -> str:
+        """Writes the trace that `SessionOptions.enable_profiling` began. Returns its path, or "" if there is none."""
+        path = self._trace.write() if self._trace else ""
+        self._trace, self._plain_runs = None, not self._flushes_denormals
+        return path
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_started_at_ns
+
+    def _note(self, name: str, start_ns: int, timings: Sequence[Timing] = ()) -> None:
+        if trace := self._trace:
+            trace.add(name, start_ns, timings)
+
+    def set_providers(
+        self,
+        providers: Sequence[ProviderRequest] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Runs that have begun finish where they are."""
+        started = provider_registry.start(providers, provider_options)
+        self._settings = replace(self._settings, providers=self._settings.providers and started)
+        self._providers = started
+        self._plan_afresh()
+
+    def disable_fallback(self) -> None:
+        """A run that fails is never tried again on other providers."""
 
     def get_inputs(self) -> list[NodeArg]:
         return [_node_arg(port) for port in self._default.ports]
@@ -124,12 +222,14 @@ class InferenceSession:
 
     def batching(self, output_names: Sequence[str] | None = None) -> Batching:
         """Whether requests for these outputs may be merged along their first axis, and if not, why."""
-        return self._batching_proof.batching(output_names)
+        with no_fork():
+            return self._batching_proof.batching(output_names)
 
     @cached_property
     def _batching_proof(self) -> BatchingProof:
         return BatchingProof(self._default.program.graph, self._default.ports, self._output_names)
 
+    @no_fork()
     def weight_usage(self) -> dict[str, int]:
         """The bytes of each buffer that this session keeps in memory. Equal keys in two sessions are one buffer."""
         weights = {*self._canonical_weights}
@@ -151,6 +251,7 @@ class InferenceSession:
             raise InvalidArgument(f"the model has no output {unknown[0]!r}; its outputs are {list(declared)}")
         return Graph(model.graph.inputs, [declared.get(name) or model.graph.names[name] for name in output_names])
 
+    @no_fork()
     def _variant(self, output_names: tuple[str, ...], overridden: frozenset[str]) -> _Variant:
         model, graph = self.model, self.graph_of(output_names)
         fixed = {name: weight for name, weight in model.defaults.items() if name not in overridden}
@@ -162,19 +263,6 @@ class InferenceSession:
             became = builder.inline(graph, bound, keep_types=True)
             graph = Graph(list(inputs.values()), [became[value] for value in graph.outputs])
         return _Variant(Program(graph, self._settings, signature_of(ports)), ports, tuple(port.name for port in ports))
-
-
-def _canonical(source: str | os.PathLike[str] | bytes | Model, options: SessionOptions, optimise: bool) -> Model:
-    if isinstance(source, Model):
-        model = source
-    else:
-        keys = "trunkline.external_data_root", "session.model_external_initializers_file_folder_path"
-        root, folder = (Path(options.config[key]) if options.config.get(key) else None for key in keys)
-        model = load(source, options.initializers, root, folder)
-        require_operators(model.graph)
-    # An input declared without dimensions may be given some, so the canonical graph must not count on its rank.
-    signature = signature_of([replace(port, dims=port.dims or None) for port in model.inputs])
-    return replace(model, graph=canonicalise(model.graph, signature, optimise=optimise))
 
 
 def _node_arg(port: Port) -> NodeArg:

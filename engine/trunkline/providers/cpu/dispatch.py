@@ -5,8 +5,10 @@ takes a tile by advancing `next` with compare-and-swap. Both counters only ever 
 worker that was descheduled at any point can do no harm, and nobody waits for a worker that holds no tile.
 """
 
+import time
 from enum import IntEnum
 
+from trunkline.providers.cpu.float_mode import read_mode, write_mode
 from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val
 
 MOST_WORKERS, MOST_JOBS = 255, 64
@@ -17,13 +19,13 @@ _SPINS_BEFORE_YIELDING = 4096
 class Board(IntEnum):
     """Words of the pool's one board, which its workers and then its jobs follow."""
 
-    WORKERS, JOBS, SPINS, ACQUIRE, RELEASE, YIELD = range(6)
+    WORKERS, JOBS, ACQUIRE, RELEASE, YIELD, CLOCK = range(6)
     FIRST_WORKER = 16
     FIRST_JOB = 16 + MOST_WORKERS * WORKER_WORDS
 
 
 class Worker(IntEnum):
-    ASLEEP, LOCK = range(2)
+    ASLEEP, LOCK, SPINS = range(3)
 
 
 class Job(IntEnum):
@@ -31,6 +33,7 @@ class Job(IntEnum):
 
     NEXT = 0
     LIMIT, FIRST, FUNCTION, ARGUMENTS, HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA = range(16, 26)
+    FLOAT_MODE, SPINS = range(26, 28)
     DONE = 32
     ERROR, STEP, TILE, BOARD, INDEX = range(48, 53)
 
@@ -38,7 +41,10 @@ class Job(IntEnum):
 class Table(IntEnum):
     """A table's header. The offsets of the arena's slots follow it, then the steps, then their arguments."""
 
-    STEPS, ARRAYS, CONSTANTS, CONSTANT_COUNT, SLOTS, HELPERS, SCRATCH, SCRATCH_BYTES, HEADER_WORDS = range(9)
+    STEPS, ARRAYS, CONSTANTS, CONSTANT_COUNT, SLOTS, SPINS, SPINS_AFTER = range(7)
+    MARKS = 7
+    """Zero, or the address of a `timespec` for the start of each step and one for the end of the last."""
+    HELPERS, SCRATCH, SCRATCH_BYTES, HEADER_WORDS = range(8, 12)
 
 
 class Entry(IntEnum):
@@ -59,6 +65,7 @@ def leader(target: Target) -> Function:
     with f.loop(job[Job.STEP], table[Table.STEPS]) as step:
         entry = table + Table.HEADER_WORDS + table[Table.SLOTS] + step * Entry.WORDS
         function, tiles, arguments = entry[Entry.FUNCTION], entry[Entry.TILES], table + entry[Entry.ARGUMENTS]
+        _mark(f, board, table, step, tile.value)
         with f.when((job[Job.HELPERS] > 0) & (tiles - tile.value > 1)):
             job[Job.FUNCTION], job[Job.ARGUMENTS] = function, arguments.address()
             tile.value = _share(f, job, board, flag, tile.value, tiles)
@@ -71,7 +78,19 @@ def leader(target: Target) -> Function:
             f.leave(failed.select(Outcome.FAILED, Outcome.INTERRUPTED))
         tile.value = 0
     job[Job.STEP] = job[Job.TILE] = 0
+    _mark(f, board, table, table[Table.STEPS], f.const(0))
+    with f.when(table[Table.SPINS_AFTER].differs(table[Table.SPINS])), f.loop(0, job[Job.HELPERS]) as helper:
+        _helper(job, board, helper)[Worker.SPINS] = table[Table.SPINS_AFTER]
     return f
+
+
+def _mark(f: Function, board: Pointer, table: Pointer, step: Val, tile: Val) -> None:
+    with f.when(table[Table.MARKS].differs(0) & tile.equals(0)):
+        f.call(board[Board.CLOCK], time.CLOCK_MONOTONIC, table[Table.MARKS] + step * 16)
+
+
+def _helper(job: Pointer, board: Pointer, rank: Val) -> Pointer:
+    return board + Board.FIRST_WORKER + (job[Job.WINDOW] + rank) % job[Job.WORKERS] * WORKER_WORDS
 
 
 def _set_up(f: Function, job: Pointer, board: Pointer, table: Pointer, arrays: Pointer) -> None:
@@ -89,6 +108,7 @@ def _set_up(f: Function, job: Pointer, board: Pointer, table: Pointer, arrays: P
     workers = board[Board.WORKERS]
     helpers = (job[Job.INDEX] < MOST_JOBS).select(table[Table.HELPERS].at_most(workers), 0)
     job[Job.SCRATCH], job[Job.SCRATCH_BYTES] = arena + table[Table.SCRATCH], table[Table.SCRATCH_BYTES]
+    job[Job.FLOAT_MODE], job[Job.SPINS] = read_mode(f), table[Table.SPINS]
     # Jobs that run side by side look to different workers.
     job[Job.HELPERS], job[Job.WORKERS], job[Job.WINDOW] = (
         helpers,
@@ -104,7 +124,9 @@ def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, first_tile:
     job[Job.FIRST] = first
     (job + Job.LIMIT).atomic("xchg", limit)
     with f.loop(0, job[Job.HELPERS].at_most(tiles - 1)) as helper:
-        worker = board + Board.FIRST_WORKER + (job[Job.WINDOW] + helper) % job[Job.WORKERS] * WORKER_WORDS
+        worker = _helper(job, board, helper)
+        with f.when(worker[Worker.SPINS].differs(job[Job.SPINS])):
+            worker[Worker.SPINS] = job[Job.SPINS]
         asleep = worker + Worker.ASLEEP
         with f.when(asleep.atomic_load().differs(0)), f.when(asleep.atomic("xchg", 0).differs(0)):
             f.call(board[Board.RELEASE], worker[Worker.LOCK])
@@ -127,6 +149,8 @@ def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, first_tile:
 def _try_tile(f: Function, job: Pointer, ticket: Val, participant: Val) -> None:
     # A ticket keeps its step open, so the job's fields cannot change under its holder.
     with f.when((job + Job.NEXT).compare_and_swap(ticket, ticket + 1)):
+        with f.when(participant.differs(0)):
+            write_mode(f, job[Job.FLOAT_MODE])
         scratch = job[Job.SCRATCH] + participant * job[Job.SCRATCH_BYTES]
         error = f.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.ARENA], ticket - job[Job.FIRST], scratch)
         with f.when(error.differs(0)):
@@ -153,7 +177,7 @@ def worker(target: Target) -> Function:
                     idle.value = 0
         with f.when(idle.value > 0):
             f.relax()
-        with f.when(idle.value > (board + Board.SPINS).atomic_load()):
+        with f.when(idle.value > (own + Worker.SPINS).atomic_load()):
             # It says that it sleeps, looks for work once more, and only then sleeps: no wake-up is lost.
             with f.when(announced.value.differs(0)):
                 f.call(board[Board.ACQUIRE], own[Worker.LOCK], 1)

@@ -13,7 +13,6 @@ from trunkline.providers.cpu.dispatch import JOB_WORDS, MOST_JOBS, MOST_WORKERS,
 from trunkline.providers.cpu.jit import current_target, load
 from trunkline.weights import allocate
 
-_SPINS = 6000
 _KEPT_ARENA_BYTES = 64 << 20
 _WORD = ctypes.c_int64
 _ADDRESS = ctypes.c_void_p
@@ -47,10 +46,9 @@ class Pool:
         self._lock = threading.Lock()
         self._board = board = allocate([Board.FIRST_JOB + MOST_JOBS * JOB_WORDS], np.int64)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(board))  # workers read it until the process ends
-        process = ctypes.pythonapi
-        calls = process.PyThread_acquire_lock, process.PyThread_release_lock, ctypes.CDLL(None).sched_yield
-        board[[Board.ACQUIRE, Board.RELEASE, Board.YIELD]] = [ctypes.cast(call, _ADDRESS).value for call in calls]
-        board[Board.SPINS] = _SPINS
+        python, libc = ctypes.pythonapi, ctypes.CDLL(None)
+        calls = python.PyThread_acquire_lock, python.PyThread_release_lock, libc.sched_yield, libc.clock_gettime
+        board[Board.ACQUIRE : Board.CLOCK + 1] = [ctypes.cast(call, _ADDRESS).value for call in calls]
 
     def grow(self, workers: int) -> None:
         with self._lock:
@@ -84,6 +82,12 @@ class Pool:
             self.idle.insert(0, workspace)
         else:
             self.idle.append(workspace)
+
+    def release_idle_memory(self) -> None:
+        borrowed = [self.borrow() for _ in range(len(self.idle))]
+        for workspace in borrowed:
+            workspace.resize(0)
+            self.give_back(workspace)
 
 
 POOL = Pool()

@@ -1,7 +1,7 @@
 """The CPU's step: consecutive kernels that run in one foreign call."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,12 +17,14 @@ from trunkline.providers.cpu.dispatch import MOST_WORKERS, Entry, Job, Outcome, 
 from trunkline.providers.cpu.kernel import Tiling
 from trunkline.providers.cpu.pool import POOL, Workspace, leader
 from trunkline.providers.memory_plan import assign_slots
+from trunkline.providers.run import Timing
 from trunkline.providers.strided import Buffer
 from trunkline.weights.memory import ALIGNMENT
 
 _MOST_TABLES = 64
 _TILES_WORTH_THE_GIL = 8
 _PAGE = 4096
+_SPINS_A_MICROSECOND = 40
 
 
 class Launch(NamedTuple):
@@ -101,9 +103,9 @@ class Segment(Step):
         names = sorted(symbols_in(everything) - {name for _, _, names in self._tilings for name in names})
         self._key = itemgetter(*names) if names else bool
 
-    def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run, binding: _Binding | None = None) -> Sequence[Any]:
         key = (self._key(sizes), run.threads)
-        binding = self._bindings.get(key) or self._bindings.put(key, self._bind(sizes, run.threads))
+        binding = binding or self._bindings.get(key) or self._bindings.put(key, self._bind(sizes, run))
         _, table, arena_bytes, helpers, shapes, call = binding
         if helpers > POOL.workers:
             POOL.grow(helpers)
@@ -124,14 +126,23 @@ class Segment(Step):
             POOL.give_back(workspace)
         return outputs
 
+    def timed(self, inputs: Sequence[Any], sizes: Sizes, run: Run) -> Sequence[Any]:
+        assert run.timings is not None
+        binding, marks = self._bind(sizes, run), np.zeros((len(self.launches) + 1, 2), np.int64)
+        binding.table[Table.MARKS] = marks.ctypes.data
+        outputs = self(inputs, sizes, run, binding)
+        spans = pairwise((marks @ (10**9, 1)).tolist())
+        run.timings += [Timing(launch.nodes, self.provider, sizes, *span) for launch, span in zip(self.launches, spans)]
+        return outputs
+
     def _stopped(self, outcome: int, workspace: Workspace, run: Run) -> None:
         if outcome == Outcome.FAILED:
             launch = self.launches[workspace.job[Job.STEP]]
             raise InvalidArgument(f"{launch.nodes[0]}: {launch.explain(int(workspace.job[Job.ERROR]))}")
         run.signal.obey()
 
-    def _bind(self, given: Sizes, threads: int) -> _Binding:
-        sizes = dict(given)
+    def _bind(self, given: Sizes, run: Run) -> _Binding:
+        sizes, threads = dict(given), run.threads
         for choose, arguments, names in self._tilings:
             sizes.update(zip(names, choose(threads, *arguments(sizes))))
         # Slots start at different offsets within a page, or rows read and written together would alias in the cache.
@@ -146,6 +157,7 @@ class Segment(Step):
         tiles = table[self._first_entry + Entry.TILES :: Entry.WORDS][: len(self.launches)].tolist()
         helpers, scratch = min(threads, max(tiles), MOST_WORKERS + 1) - 1, _aligned(max(self._scratch_sizes(sizes)))
         table[Table.HELPERS : self._first_entry] = helpers, offsets[-1], scratch, *offsets[:-1]
+        table[[Table.SPINS, Table.SPINS_AFTER]] = [duration * _SPINS_A_MICROSECOND for duration in run.spinning]
         # Taking the GIL back can take longer than a few tiles do.
         call = leader(release_gil=sum(tiles) > _TILES_WORTH_THE_GIL or helpers > 0)
         return _Binding(table, table.ctypes.data, offsets[-1] + scratch * (helpers + 1), helpers, outputs, call)

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import os
 import threading
 from functools import cache
 
@@ -10,13 +9,12 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from trunkline import cache as disk
+from trunkline.forking import no_fork
 from trunkline.providers.cpu.jit.function import NAME, Function
 from trunkline.providers.cpu.jit.target import Target, current_target
 
 _addresses: dict[str, int] = {}
 _lock = threading.Lock()
-# A fork in the middle of a compilation would leave LLVM's own lock held for ever in the child.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load(function: Function) -> int:
@@ -24,7 +22,7 @@ def load(function: Function) -> int:
     text = function.text()
     name = "k" + hashlib.sha256(f"{llvmlite.__version__}{function.target}{text}".encode()).hexdigest()[:40]
     if name not in _addresses:
-        with _lock:
+        with no_fork(), _lock:
             if name not in _addresses:
                 _addresses[name] = _link(name, text.replace(NAME, f"@{name}"), function.target)
     return _addresses[name]

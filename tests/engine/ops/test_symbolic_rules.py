@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from tests.engine.support import assert_same, make_model
+from tests.engine.support import assert_same, make_model, run, run_onnxruntime
 from tests.engine.test_onnx_nodes import CASES, as_value
 from trunkline.errors import InvalidArgument, TrunklineError
 from trunkline.graph import Type, Unknown
@@ -218,6 +218,21 @@ def test_rules_agree_with_random_exporter_chains(seeds):
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     assert covered > len(seeds) / 4
+
+
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 3000), marks=pytest.mark.slow)], ids=str)
+def test_sessions_agree_with_onnxruntime_on_random_exporter_chains(seeds):
+    compared = 0
+    for seed in seeds:
+        chain = Chain(random.Random(seed))
+        model = chain.model()
+        try:
+            expected = run_onnxruntime(model, chain.feed)
+        except Exception:  # its errors share no base class
+            continue
+        assert_same(run(model, chain.feed), expected)
+        compared += 1
+    assert compared > len(seeds) / 2
 
 
 def with_constant_parameters(case):

@@ -86,6 +86,6 @@ class InferResponse:
 def whole_number(parameters: Mapping[str, Any], key: str) -> int:
     """Return a parameter that must be a non-negative integer, or 0 if it is absent."""
     value = parameters.get(key, 0)
-    if type(value) is not int or value < 0:
+    if type(value) not in (int, float) or value % 1 or not 0 <= value < 2**64:
         raise InvalidRequest(f"parameter '{key}' must be a non-negative integer, not {value!r:.40}")
-    return value
+    return int(value)

@@ -39,6 +39,9 @@ def element_count(name: str, shape: Any) -> int:
         raise InvalidRequest(f"input {shown(name)} has more than {MAX_RANK} dimensions")
     count = 1
     for size in shape:
+        if type(size) is float and all(type(each) in (int, float) and each % 1 == 0 for each in shape):
+            shape[:] = map(int, shape)  # from a language that has only one kind of number
+            return element_count(name, shape)
         if type(size) is not int or size < 0:
             raise InvalidRequest(f"input {shown(name)} has shape {shown(shape)}; sizes must be non-negative integers")
         count *= size

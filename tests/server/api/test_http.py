@@ -24,6 +24,7 @@ def error_of(reply, status=400):
     [
         CLEAN,
         CLEAN.replace("[1.0, 2.0, 3.5, 4.0]", "[[1, 2], [3.5, 4e0]]"),
+        CLEAN.replace("[2, 2]", "[2, 2.0]")[:-1] + ', "parameters": {"priority": 1.0}}',
         codecs.BOM_UTF8 + CLEAN.encode(),
         json.dumps(json.loads(CLEAN), indent=2, sort_keys=True).replace("\n", "\r\n") + "\r\n",
         json.dumps(json.loads(CLEAN) | {"model_name": "x", "id": None, "parameters": None, "outputs": None}),
@@ -55,6 +56,8 @@ def test_non_finite_floats_have_one_form_in_replies(web):
         ('{"inputs": [1]}', "must be an object"),
         (CLEAN.replace("FP32", "float32"), "datatype 'float32'; use one of BOOL"),
         (CLEAN.replace("[2, 2]", "[-1, 2]"), "non-negative"),
+        (CLEAN.replace("[2, 2]", "[2.0, 2.5]"), "non-negative integers"),
+        (CLEAN.replace("[2, 2]", "[2, Infinity]"), "non-negative integers"),
         (CLEAN.replace("[2, 2]", "[2, 3]"), "has 4 elements, but its shape [2, 3] needs 6"),
         (CLEAN.replace("[2, 2]", "[1000000, 1000000]"), "has 4 elements"),
         (CLEAN.replace("[2, 2]", f"[0, {2**63}]"), "too large"),
@@ -124,6 +127,10 @@ def test_routing_errors_have_the_protocols_form(web):
     assert "/nowhere" in error_of(web.get("/nowhere"), 404)
     error_of(web.get(ECHO), 405)
     assert "ready" in error_of(web.post("/v2/repository/index", json={"ready": "perhaps"}))
+
+
+def test_fastapis_own_infer_route_agrees_with_the_short_cut(web):
+    assert web.post(ECHO + "//", content=CLEAN).json() == web.post(ECHO, content=CLEAN).json()
 
 
 def test_what_kserve_reads(web):

@@ -21,6 +21,7 @@ from trunkline_server.settings import ServerSettings
 MAX_HEAD_BYTES = 64 << 10
 SLOWEST_BYTES_PER_SECOND = 16 << 10
 """A transfer at least this fast never times out, however long it is."""
+_BYTES_A_TURN = 1 << 20
 
 
 class Connection(asyncio.Protocol):
@@ -68,6 +69,10 @@ class Connection(asyncio.Protocol):
             self._refuse(refusal(400, f"this is not a valid HTTP/1.1 request: {error}"))
         if self._received > MAX_HEAD_BYTES and self._request:
             self._check_overhead(self._request)
+            if self._received > _BYTES_A_TURN:
+                # The event loop would go on reading from us for megabytes before it looked at anyone else.
+                self._transport.pause_reading()
+                self._loop.call_soon(self._read_on)
 
     def pause_writing(self) -> None:
         self._drained = self._loop.create_future()
@@ -135,6 +140,10 @@ class Connection(asyncio.Protocol):
         else:
             self._worker = self._loop.create_task(self._answer_waiting())
 
+    def _read_on(self) -> None:
+        if not self._waiting:
+            self._transport.resume_reading()
+
     def _refuse(self, reply: Reply) -> None:
         """Send `reply` after those that are owed, and ignore the rest of what the caller sends."""
         if not self._discarding:
@@ -143,8 +152,7 @@ class Connection(asyncio.Protocol):
     async def _answer_waiting(self) -> None:
         while self._waiting:
             item, keep_alive = self._waiting.popleft()
-            if not self._waiting:
-                self._transport.resume_reading()
+            self._read_on()
             if self._drained:
                 await self._drained
             if isinstance(item, Reply):

@@ -9,33 +9,36 @@ from trunkline_server.repository.config import Pooling
 
 EMBEDDING = "trunkline/embedding"
 
-_MASKED = """
+# The token states meet the mask in one product or choice, the form from which the engine learns what it may skip.
+_KEPT = """
     column = Unsqueeze(mask, feature_axis)
     kept = Cast <to = 1> (column)
-    masked = Mul(states, kept)
-    count = ReduceSum <keepdims = 0> (kept, token_axis)
+"""
+_WEIGHTED_SUM = """
+    weighted = Mul(states, weights)
+    total = ReduceSum <keepdims = 0> (weighted, token_axis)
+    weight = ReduceSum <keepdims = 0> (weights, token_axis)
 """
 _FORMULAS: dict[Pooling, str] = {
     "cls": "pooled = Gather <axis = 1> (states, first)",
-    "mean": f"""{_MASKED}
-        total = ReduceSum <keepdims = 0> (masked, token_axis)
-        pooled = Div(total, count)""",
-    "mean_sqrt_len": f"""{_MASKED}
-        total = ReduceSum <keepdims = 0> (masked, token_axis)
-        root = Sqrt(count)
-        pooled = Div(total, root)""",
-    "weighted_mean": f"""{_MASKED}
-        position = CumSum(kept, one)
-        weighted = Mul(masked, position)
-        total = ReduceSum <keepdims = 0> (weighted, token_axis)
-        weights = Mul(position, kept)
-        weight = ReduceSum <keepdims = 0> (weights, token_axis)
+    "mean": f"""{_KEPT}
+        weights = Identity(kept) {_WEIGHTED_SUM}
         pooled = Div(total, weight)""",
-    "last": f"""{_MASKED}
-        remaining = CumSum <reverse = 1, exclusive = 1> (kept, one)
-        is_last = Equal(remaining, zero)
-        chosen = Where(is_last, masked, zero)
-        pooled = ReduceSum <keepdims = 0> (chosen, token_axis)""",
+    "mean_sqrt_len": f"""{_KEPT}
+        weights = Identity(kept) {_WEIGHTED_SUM}
+        root = Sqrt(weight)
+        pooled = Div(total, root)""",
+    "weighted_mean": f"""{_KEPT}
+        position = CumSum(kept, one)
+        weights = Mul(position, kept) {_WEIGHTED_SUM}
+        pooled = Div(total, weight)""",
+    "last": f"""{_KEPT}
+        position = CumSum(kept, one)
+        count = ReduceSum(kept, token_axis)
+        reached = Equal(position, count)
+        from_last = Cast <to = 1> (reached)
+        weights = Mul(from_last, kept) {_WEIGHTED_SUM}
+        pooled = Identity(total)""",
     "max": """
         column = Unsqueeze(mask, feature_axis)
         kept = Cast <to = 9> (column)
@@ -53,7 +56,7 @@ def with_pooling(session: Any, token_states: str, pooling: Pooling) -> Any:
         pool ({states_type}[batch, length, width] given, {mask_type}[batch, length] mask)
             => (float[batch, width] pooled)
         <int64[1] token_axis = {{1}}, int64[1] feature_axis = {{2}}, int64 first = {{0}}, int64 one = {{1}},
-         float zero = {{0}}, float lowest = {{-3.4e38}}>
+         float lowest = {{-3.4e38}}>
         {{
             states = Cast <to = 1> (given)
             {_FORMULAS[pooling]}

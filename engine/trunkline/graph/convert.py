@@ -13,6 +13,7 @@ from onnx import AttributeProto
 from trunkline.errors import InvalidGraph
 from trunkline.graph.ir import UNKNOWN, Graph, Node, Type, Value, ancestors, constant, placeholder
 from trunkline.graph.tensors import TensorReader, dtype_of
+from trunkline.graph.wire import text
 from trunkline.weights import intern
 
 Scope = MutableMapping[str, Value | None]
@@ -82,14 +83,13 @@ class Converter:
             attrs["declared_outputs"] = tuple(map(_declared_type, attrs["body"].output))
         captured = list(dict.fromkeys(value for _, outer in bodies.values() for value in outer))
         attrs |= {name: Graph([*body.inputs, *captured], body.outputs) for name, (body, _) in bodies.items()}
-        node = Node(proto.op_type, (*inputs, *captured), attrs, (UNKNOWN,) * outputs, domain, self.opsets[domain])
-        node.name, node.captures, node.priority = proto.name, len(captured), _priority(proto, user)
+        node = Node(text(proto.op_type), (*inputs, *captured), attrs, (UNKNOWN,) * outputs, domain, self.opsets[domain])
+        node.name, node.captures, node.priority = text(proto.name), len(captured), _priority(proto, user)
         return node.outputs
 
     def _subgraph(self, proto: onnx.GraphProto, outer: Scope) -> tuple[Graph, list[Value]]:
         """The subgraph, and the outer values that it reads."""
-        local = {tensor.name: constant(self.reader.dense(tensor)) for tensor in proto.initializer}
-        local |= {tensor.values.name: constant(self.reader.sparse(tensor)) for tensor in proto.sparse_initializer}
+        local = {name: constant(weight) for name, weight in self.reader.initializers(proto, {}).items()}
         inputs = {info.name: placeholder(info.name) for info in proto.input if info.name not in local}
         scope: Scope = ChainMap({**local, **inputs}, outer)
         outputs = self._nested().body(proto.node, [info.name for info in proto.output], scope)
@@ -101,9 +101,9 @@ class Converter:
         attrs = {}
         for attr in proto.attribute:
             if not attr.ref_attr_name:
-                attrs[attr.name] = self._attribute(attr, domain)
+                attrs[text(attr.name)] = self._attribute(attr, domain)
             elif attr.ref_attr_name in self.caller_attrs:
-                attrs[attr.name] = self.caller_attrs[attr.ref_attr_name]
+                attrs[text(attr.name)] = self.caller_attrs[attr.ref_attr_name]
         return attrs
 
     def _attribute(self, attr: AttributeProto, domain: str) -> Any:
@@ -135,7 +135,14 @@ def _constant_node(attrs: Mapping[str, Any], user: str) -> Value:
     if len(attrs) != 1:
         raise InvalidGraph(f"{user} needs exactly one value")
     ((name, value),) = attrs.items()
-    return constant(intern(np.asarray(value, _CONSTANT_DTYPES.get(name.removesuffix("s"))), adopt=True))
+    try:
+        if name in ("value", "sparse_value"):
+            if not isinstance(value, np.ndarray):
+                raise TypeError("it is not a tensor")
+            return constant(intern(value, adopt=True))
+        return constant(intern(np.asarray(value, _CONSTANT_DTYPES[name.removesuffix("s")])))
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise InvalidGraph(f"{user} has no valid value in attribute {name!r}: {error}") from None
 
 
 def _declared_type(info: onnx.ValueInfoProto) -> Type:
@@ -153,7 +160,7 @@ def _priority(proto: onnx.NodeProto, user: str) -> int:
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else text(name)
 
 
 def _look_up(name: str, scope: Scope, user: str) -> Value:

@@ -10,12 +10,12 @@ from typing import BinaryIO
 import numpy as np
 import onnx
 
-from trunkline.errors import InvalidArgument, InvalidGraph, NoSuchFile
+from trunkline.errors import InvalidGraph, NoSuchFile, ResourceExhausted
 from trunkline.graph import wire
 from trunkline.graph.convert import Converter, Scope, opsets_of
 from trunkline.graph.ir import Graph, Type, constant, placeholder
 from trunkline.graph.tensors import TensorReader, dtype_of, element_type_of
-from trunkline.weights import Weight, intern
+from trunkline.weights import Weight
 
 _FIRST_IR_WITH_OVERRIDES = 4
 
@@ -63,33 +63,26 @@ def load(
     external_data_folder: Path | None = None,
 ) -> Model:
     """`supplied` tensors replace the file's initializers of the same name, before anything is computed from them."""
-    if isinstance(source, bytes):
-        reader = TensorReader(external_data_folder and external_data_folder / "model.onnx", external_data_root)
-        return _load(io.BytesIO(source), reader, supplied or {})
-    path = Path(source).absolute()
     try:
+        if isinstance(source, bytes):
+            beside = external_data_folder and external_data_folder / "model.onnx"
+            return _load(io.BytesIO(source), TensorReader(beside, external_data_root, supplied))
+        path = Path(source).absolute()
         with path.open("rb") as file:
-            return _load(file, TensorReader(path, external_data_root), supplied or {})
+            return _load(file, TensorReader(path, external_data_root, supplied))
     except OSError as error:
         raise NoSuchFile(f"cannot read model file {path.name!r}: {error.strerror}") from None
+    except MemoryError as error:
+        raise ResourceExhausted(f"the model does not fit in memory: {error}") from None
 
 
-def _load(file: BinaryIO, reader: TensorReader, supplied: Mapping[str, np.ndarray]) -> Model:
+def _load(file: BinaryIO, reader: TensorReader) -> Model:
     proto, spans = wire.parse(file)
+    if not proto.graph.output:
+        raise InvalidGraph("the model has no outputs")
     functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
     converter = Converter(reader, opsets_of(proto), functions)
-    weights = {
-        tensor.name: _supplied(tensor.name, tensor.data_type, tuple(tensor.dims), supplied[tensor.name])
-        if tensor.name in supplied
-        else reader.dense(tensor, spans.get(position))
-        for position, tensor in enumerate(proto.graph.initializer)
-    }
-    for sparse in proto.graph.sparse_initializer:
-        name, values = sparse.values.name, sparse.values
-        given = name in supplied
-        weights[name] = (
-            _supplied(name, values.data_type, tuple(sparse.dims), supplied[name]) if given else reader.sparse(sparse)
-        )
+    weights = reader.initializers(proto.graph, spans)
     overridable = proto.ir_version >= _FIRST_IR_WITH_OVERRIDES
     inputs = {info.name: _port(info) for info in proto.graph.input if overridable or info.name not in weights}
     placeholders = {name: placeholder(name) for name in inputs}
@@ -104,34 +97,25 @@ def _load(file: BinaryIO, reader: TensorReader, supplied: Mapping[str, np.ndarra
     )
 
 
-def _supplied(name: str, element_type: int, shape: tuple[int, ...], array: np.ndarray) -> Weight:
-    dtype = dtype_of(element_type)
-    if (array.dtype, array.shape) != (dtype, shape):
-        raise InvalidArgument(
-            f"initializer {name!r} is {dtype.name}{list(shape)} in the model, "
-            f"but the value supplied is {array.dtype.name}{list(array.shape)}"
-        )
-    return intern(array)
-
-
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
-    custom = {entry.key: entry.value for entry in proto.metadata_props}
-    graph = proto.graph
-    return ModelMetadata(
-        proto.producer_name, graph.name, graph.doc_string, proto.domain, proto.doc_string, proto.model_version, custom
-    )
+    custom = {wire.text(entry.key): wire.text(entry.value) for entry in proto.metadata_props}
+    texts = proto.producer_name, proto.graph.name, proto.graph.doc_string, proto.domain, proto.doc_string
+    producer, graph_name, graph_description, domain, description = map(wire.text, texts)
+    return ModelMetadata(producer, graph_name, graph_description, domain, description, proto.model_version, custom)
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
     try:
+        if isinstance(info.name, bytes):
+            raise ValueError("its name is not UTF-8")
         if not tensor.elem_type:
             return Port(info.name, _notation(info.type))
         dims = tuple(_declared(dim) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
         denotations = tuple(wire.text(dim.denotation) for dim in tensor.shape.dim)
         return Port(info.name, _notation(info.type), dtype_of(tensor.elem_type), dims, denotations)
     except ValueError as error:
-        raise InvalidGraph(f"the type of {info.name!r} is damaged: {error}") from None
+        raise InvalidGraph(f"the declaration of {info.name!r} is damaged: {error}") from None
 
 
 def port_of(name: str, known: Type) -> Port:
@@ -143,7 +127,7 @@ def port_of(name: str, known: Type) -> Port:
 
 
 def _declared(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else wire.text(dim.dim_param) or None
 
 
 def _notation(proto: onnx.TypeProto) -> str:

@@ -2,15 +2,16 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from trunkline.errors import InvalidGraph, NoSuchFile
+from trunkline.errors import InvalidArgument, InvalidGraph, NoSuchFile
 from trunkline.graph.wire import Span
-from trunkline.weights import Weight, allocate, intern
+from trunkline.weights import Weight, intern, intern_from
 
 _LARGEST_SPARSE_BYTES = 2**32
 
@@ -29,9 +30,32 @@ def element_type_of(dtype: np.dtype) -> int:
 class TensorReader:
     """External data is looked up beside `model_path`, and must lie within `root` once links are followed."""
 
-    def __init__(self, model_path: Path | None = None, root: Path | None = None) -> None:
+    def __init__(
+        self, model_path: Path | None = None, root: Path | None = None, supplied: Mapping[str, np.ndarray] | None = None
+    ) -> None:
         self._model_path = model_path
         self._root = root
+        self._supplied = supplied or {}
+
+    def initializers(self, graph: onnx.GraphProto, spans: Mapping[int, Span]) -> dict[str, Weight]:
+        """A supplied tensor stands in for the one of its name, which is never read."""
+        weights = {}
+        for position, tensor in enumerate(graph.initializer):
+            weights[tensor.name] = self._stand_in(tensor, tuple(tensor.dims)) or self.dense(tensor, spans.get(position))
+        for sparse in graph.sparse_initializer:
+            weights[sparse.values.name] = self._stand_in(sparse.values, tuple(sparse.dims)) or self.sparse(sparse)
+        return weights
+
+    def _stand_in(self, tensor: onnx.TensorProto, shape: tuple[int, ...]) -> Weight | None:
+        if (array := self._supplied.get(tensor.name)) is None:
+            return None
+        dtype = dtype_of(tensor.data_type)
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise InvalidArgument(
+                f"initializer {tensor.name!r} is {dtype.name}{list(shape)} in the model, "
+                f"but the value supplied is {array.dtype.name}{list(array.shape)}"
+            )
+        return intern(array)
 
     def dense(self, tensor: onnx.TensorProto, span: Span | None = None) -> Weight:
         try:
@@ -49,6 +73,8 @@ class TensorReader:
             if math.prod(shape) * values.itemsize > _LARGEST_SPARSE_BYTES:
                 raise ValueError(f"its dense form would pass {_LARGEST_SPARSE_BYTES} bytes")
             dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+            if values.size and (values.ndim != 1 or indices.shape[:1] != values.shape):
+                raise ValueError(f"it has {values.size} values but indices of shape {list(indices.shape)}")
             if values.size:
                 coordinates = tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)
                 dense.reshape(-1)[np.ravel_multi_index(coordinates, shape)] = values
@@ -92,12 +118,9 @@ def _from_span(tensor: onnx.TensorProto, span: Span) -> Weight:
     dtype = dtype_of(tensor.data_type)
     if dtype == object:
         raise ValueError("strings cannot be raw data")
-    span.file.seek(span.offset)
     if span.length != _natural_bytes(tensor) or dtype.kind not in "fiu":
         # Narrow types are packed several to a byte; onnx knows how, and reports a wrong length.
+        span.file.seek(span.offset)
         packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=span.file.read(span.length))
         return intern(numpy_helper.to_array(packed))
-    array = allocate(tuple(tensor.dims), dtype)
-    if span.file.readinto(array.reshape(-1).view(np.uint8)) != span.length:  # type: ignore[attr-defined]
-        raise ValueError("the file ends in the middle of it")
-    return intern(array, adopt=True)
+    return intern_from(span.file, span.offset, dtype, tuple(tensor.dims))

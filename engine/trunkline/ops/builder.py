@@ -133,7 +133,7 @@ class Builder:
         if key not in self._twins:
             try:
                 self._twins[key] = self._simplest(node, definition, typed)
-            except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+            except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
                 if isinstance(error, TrunklineError):
                     raise
                 raise InvalidArgument(f"{node}: {error}") from error

@@ -18,7 +18,7 @@ def evaluate(node: Node, definition: Definition, inputs: Sequence[Any], keywords
         raise
     except MemoryError as error:
         raise ResourceExhausted(f"{node}: {error}") from None
-    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+    except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
         raise InvalidArgument(f"{node}: {error}") from error
     results = result[: len(node.types)] if isinstance(result, tuple) else (result,)
     if len(results) < len(node.types):

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from trunkline.graph import Graph, Node, Type, Value
-from trunkline.graph.ir import ancestors, placeholder
+from trunkline.graph.ir import ancestors, placeholder, subgraphs
 from trunkline.ops.builder import Builder, Rule
+
+_LARGEST_SPARE_BYTES = 1024
 
 
 class Rules(dict[str, list[Rule]]):
@@ -29,13 +31,30 @@ def rewrite(graph: Graph, builder: Builder, input_types: Sequence[Type] | None =
     inputs = [placeholder(value.node.name, type) for value, type in zip(graph.inputs, types, strict=True)]
     became = builder.inline(graph, inputs, keep_types=input_types is None)
     rebuilt = Graph(inputs, [became[value] for value in graph.outputs])
-    alive = {*rebuilt.nodes, *(value.node for value in (*inputs, *rebuilt.uses))}
     names = {name: became[value] for name, value in graph.names.items() if value in became}
-    return Graph(inputs, rebuilt.outputs, {name: value for name, value in names.items() if value.node in alive})
+    return Graph(inputs, rebuilt.outputs, names and _cheap_to_keep(names, rebuilt))
+
+
+def _cheap_to_keep(names: Mapping[str, Value], graph: Graph) -> dict[str, Value]:
+    """A value that the graph no longer needs can still be fetched, unless it would keep a large tensor in memory."""
+    needed = graph.weights()
+
+    def is_burden(value: Value) -> bool:
+        return bool(value.weight and value.weight.nbytes > _LARGEST_SPARE_BYTES and value.weight not in needed)
+
+    burdened: set[Node] = set()
+    for node in ancestors(names.values(), graph.uses):
+        if subgraphs(node) or any(is_burden(value) or value.node in burdened for value in node.operands):
+            burdened.add(node)
+    return {
+        name: value
+        for name, value in names.items()
+        if value in graph.uses or not (is_burden(value) or value.node in burdened)
+    }
 
 
 def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
-    """Each replacement has its value's type, and may be built on any earlier values, even ones that are replaced too."""
+    """Each replacement has its value's type, and may be built on earlier values, even ones replaced too."""
     became = {value: value for value in graph.inputs}
 
     def copy(node: Node) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import sys
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Any
 from prometheus_client import Metric, generate_latest
 
 import trunkline as rt
+from trunkline.weights import mapped
 from trunkline_server.api import Listeners
 from trunkline_server.api.listeners import bind, scrape
 from trunkline_server.cli.link import Handlers, Link, LinkClosed
@@ -123,7 +125,10 @@ class Supervisor:
         with theirs:
             # Spawned, since gRPC does not survive a fork; in a session of its own, so that Ctrl-C reaches only us.
             command = [sys.executable, "-P", "-m", "trunkline_server.cli.worker", str(theirs.fileno())]
-            process = await asyncio.create_subprocess_exec(*command, pass_fds=[theirs.fileno()], start_new_session=True)
+            environment = {mapped.SWITCH: "1", **os.environ}  # one copy of the weights, unless the operator says no
+            process = await asyncio.create_subprocess_exec(
+                *command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
+            )
         child = _Child(process)
 
         async def tell_settings() -> tuple[ServerSettings, bool]:

@@ -97,8 +97,10 @@ def test_exit_on_error(root):
     assert "failed to load: bad" in failed_start(write(root, {"bad.onnx": b"\xff"}), "--exit-on-error=true")
 
 
-def test_workers_are_one_server(serve, http, root):
-    server = serve(f"--model-store={root}", "--workers=2", "--model-control-mode=explicit", "--load-model=a")
+def test_workers_are_one_server(serve, http, root, tmp_path):
+    write(root, {"wide.onnx": scaler(1, width=256)})
+    flags = ["--workers=2", "--model-control-mode=explicit", "--load-model=a", "--load-model=wide"]
+    server = serve(f"--model-store={root}", *flags, env={"TRUNKLINE_CACHE_DIR": str(tmp_path / "cache")})
     first, _ = wait_for_workers(server, 2)
 
     for call, status in (("b/load", 200), ("a/unload", 200), ("c/load", 404)):
@@ -116,6 +118,9 @@ def test_workers_are_one_server(serve, http, root):
     assert {infer(http, server, "a").status_code for _ in range(20)} == {503}
     assert metric(http, server, "nv_inference_request_success") == 41
     assert metric(http, server, "trunkline_workers") == 2
+
+    one, other = ({each.path for each in w.memory_maps() if "/cache/weights/" in each.path} for w in workers)
+    assert one == other != set()
 
     assert server.stop() == 0
     assert not any(worker.is_running() for worker in workers)

@@ -1,4 +1,4 @@
-"""Computes only the row that is read: a classifier on token 0 needs one row of its last layer, but for keys and values."""
+"""Computes only the row that is read: a classifier on token 0 needs little more of its last layer than that row."""
 
 from collections import defaultdict
 from typing import NamedTuple

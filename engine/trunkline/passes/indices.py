@@ -1,7 +1,7 @@
 """Recognises indices that only count, so that gathering by them becomes a view.
 
-PyTorch spells `mask[batch_index, key_index]` as a Gather or GatherND over Ranges. Left so, it would hide the mask's shape
-from attention and make the rows of a batch look as if they could mix.
+PyTorch spells `mask[batch_index, key_index]` as a Gather or GatherND over Ranges. Left so, it would hide the mask's
+shape from attention and make the rows of a batch look as if they could mix.
 """
 
 from typing import NamedTuple

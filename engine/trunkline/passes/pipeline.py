@@ -11,9 +11,10 @@ from trunkline.graph import OPAQUE, UNKNOWN, Dim, Graph, Type
 from trunkline.graph.facts import Facts
 from trunkline.graph.model import Port
 from trunkline.ops.builder import Builder
-from trunkline.passes import algebra, attention, indices, views
+from trunkline.passes import algebra, attention, distances, indices, qdq, views
 from trunkline.passes.categories import merge_string_searches
 from trunkline.passes.dead_rows import remove_dead_rows
+from trunkline.passes.packing import pack_tokens
 from trunkline.passes.rewrite import rewrite
 
 # Quantised weights stay small until the rules that want them as integers have run.
@@ -47,7 +48,9 @@ def signature_of(ports: Sequence[Port]) -> Signature:
 def canonicalise(graph: Graph, signature: Signature, *, optimise: bool = True) -> Graph:
     """Lowered, folded and free of repeats. Nothing in it depends on a guess or on a symbol."""
     known = Facts(speculate=False)
-    builder = Builder(known, algebra.RULES if optimise else None, unfolded=_FOLDED_LAST)
+    builder = Builder(
+        known, algebra.RULES + distances.RULES + qdq.WEIGHT_RULES if optimise else None, unfolded=_FOLDED_LAST
+    )
     try:
         return rewrite(graph, builder, _input_types(signature, known, share_names=False))
     except InvalidArgument as error:
@@ -68,14 +71,15 @@ def specialise(graph: Graph, signature: Signature, *, optimise: bool = True, exa
         signature = unified
 
 
-def fuse(specialised: Specialised, *, optimise: bool = True) -> Specialised:
+def fuse(specialised: Specialised, *, optimise: bool = True, pack: bool = False) -> Specialised:
     """Replaces patterns whose algorithm changes when they are seen whole."""
     graph, known = specialised.graph, specialised.facts
-    builder = Builder(known, attention.RULES + _SIMPLIFY, unfolded=_FOLDED_LAST)
+    builder = Builder(known, attention.RULES + qdq.RULES + _SIMPLIFY, unfolded=_FOLDED_LAST)
     if optimise:
         graph = rewrite(graph, builder)
         with known.in_force():
             graph = remove_dead_rows(graph, builder)
+            graph = pack_tokens(graph, builder) if pack else graph
             graph = merge_string_searches(graph, builder)
     return Specialised(rewrite(graph, Builder(known)), known, specialised.declined + builder.declined)
 

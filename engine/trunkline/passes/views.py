@@ -51,9 +51,10 @@ def plain_reshape(g: Builder, node: Node) -> Value | None:
 
 @RULES.on("Reshape")
 def undo_flattening(g: Builder, node: Node) -> Value | None:
-    """Exporters merge leading axes to suit Gemm or bmm, and split them again after. The work is done unmerged instead."""
+    """Exporters merge leading axes to suit Gemm or bmm, and split them after. The work is done unmerged instead."""
     x, shape = node.input(0), node.output.shape
     counts = (count for count in range(2, len(shape)) if x.rank > 1 and product(shape[:count]) == x.shape[0])
+    counts = (count for count in counts if x.shape[:count] != shape[:count])  # or sizes of 1 would split forever
     leading = next((shape[:count] for count in counts if _merged_from(g, x, shape[:count], _DEEPEST_SEARCH)), None)
     if leading is None or x.made_by("Reshape"):
         return None

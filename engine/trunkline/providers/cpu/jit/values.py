@@ -26,7 +26,7 @@ def llvm_type(dtype: np.dtype, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
-def literal(out: Emitter, number: Any, dtype: np.dtype, lanes: int = 1) -> "Val":
+def literal(out: Emitter, number: Any, dtype: np.dtype, lanes: int = 1) -> Val:
     if dtype.kind == "f":
         text = "0x" + struct.pack(">d", float(dtype.type(number))).hex().upper()
     else:
@@ -57,13 +57,13 @@ class Val:
     def __bool__(self) -> bool:
         raise TypeError("a generated value has no truth yet: use `when` or `select`")
 
-    def like(self, other: Scalar) -> "Val":
+    def like(self, other: Scalar) -> Val:
         return other if isinstance(other, Val) else literal(self.out, other, self.dtype)
 
-    def _new(self, instruction: str, dtype: np.dtype | None = None, lanes: int = 0) -> "Val":
+    def _new(self, instruction: str, dtype: np.dtype | None = None, lanes: int = 0) -> Val:
         return Val(self.out, self.dtype if dtype is None else dtype, lanes or self.lanes, self.out.assign(instruction))
 
-    def _pair(self, other: Scalar) -> tuple["Val", "Val"]:
+    def _pair(self, other: Scalar) -> tuple[Val, Val]:
         other = self.like(other)
         assert other.dtype == self.dtype, f"{self.dtype} meets {other.dtype}"
         lanes = max(self.lanes, other.lanes)
@@ -71,90 +71,90 @@ class Val:
 
     def _binary(
         self, other: Scalar, floating: str, signed: str, unsigned: str = "", dtype: np.dtype | None = None
-    ) -> "Val":
+    ) -> Val:
         a, b = self._pair(other)
         name = floating if a.dtype.kind == "f" else signed if a.dtype.kind == "i" else unsigned or signed
         return a._new(f"{name} {a}, {b.ref}", dtype)
 
-    def __add__(self, other: Scalar) -> "Val":
+    def __add__(self, other: Scalar) -> Val:
         return self._binary(other, "fadd", "add")
 
-    def __sub__(self, other: Scalar) -> "Val":
+    def __sub__(self, other: Scalar) -> Val:
         return self._binary(other, "fsub", "sub")
 
-    def __mul__(self, other: Scalar) -> "Val":
+    def __mul__(self, other: Scalar) -> Val:
         return self._binary(other, "fmul", "mul")
 
-    def __truediv__(self, other: Scalar) -> "Val":
+    def __truediv__(self, other: Scalar) -> Val:
         return self._binary(other, "fdiv", "sdiv", "udiv")
 
-    def __mod__(self, other: Scalar) -> "Val":
+    def __mod__(self, other: Scalar) -> Val:
         return self._binary(other, "frem", "srem", "urem")
 
-    def __and__(self, other: Scalar) -> "Val":
+    def __and__(self, other: Scalar) -> Val:
         return self._binary(other, "", "and")
 
-    def __or__(self, other: Scalar) -> "Val":
+    def __or__(self, other: Scalar) -> Val:
         return self._binary(other, "", "or")
 
-    def __xor__(self, other: Scalar) -> "Val":
+    def __xor__(self, other: Scalar) -> Val:
         return self._binary(other, "", "xor")
 
-    def __lshift__(self, other: Scalar) -> "Val":
+    def __lshift__(self, other: Scalar) -> Val:
         return self._binary(other, "", "shl")
 
-    def __rshift__(self, other: Scalar) -> "Val":
+    def __rshift__(self, other: Scalar) -> Val:
         return self._binary(other, "", "ashr", "lshr")
 
-    def __lt__(self, other: Scalar) -> "Val":
+    def __lt__(self, other: Scalar) -> Val:
         return self._binary(other, "fcmp olt", "icmp slt", "icmp ult", BOOL)
 
-    def __le__(self, other: Scalar) -> "Val":
+    def __le__(self, other: Scalar) -> Val:
         return self._binary(other, "fcmp ole", "icmp sle", "icmp ule", BOOL)
 
-    def __gt__(self, other: Scalar) -> "Val":
+    def __gt__(self, other: Scalar) -> Val:
         return self.like(other) < self
 
-    def __ge__(self, other: Scalar) -> "Val":
+    def __ge__(self, other: Scalar) -> Val:
         return self.like(other) <= self
 
-    def equals(self, other: Scalar) -> "Val":
+    def equals(self, other: Scalar) -> Val:
         return self._binary(other, "fcmp oeq", "icmp eq", dtype=BOOL)
 
-    def differs(self, other: Scalar) -> "Val":
+    def differs(self, other: Scalar) -> Val:
         return self._binary(other, "fcmp une", "icmp ne", dtype=BOOL)
 
     __radd__, __rmul__, __floordiv__ = __add__, __mul__, __truediv__
 
-    def __rsub__(self, other: Scalar) -> "Val":
+    def __rsub__(self, other: Scalar) -> Val:
         return self.like(other) - self
 
-    def __rtruediv__(self, other: Scalar) -> "Val":
+    def __rtruediv__(self, other: Scalar) -> Val:
         return self.like(other) / self
 
-    def __neg__(self) -> "Val":
+    def __neg__(self) -> Val:
         return self._new(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
-    def __invert__(self) -> "Val":
+    def __invert__(self) -> Val:
         return self ^ -1
 
-    def __abs__(self) -> "Val":
+    def __abs__(self) -> Val:
         return self.apply("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
 
-    def select(self, if_true: Scalar, if_false: Scalar) -> "Val":
+    def select(self, if_true: Scalar, if_false: Scalar) -> Val:
         typed = next((value for value in (if_true, if_false) if isinstance(value, Val)), literal(self.out, 0, I64))
         a, b = typed.like(if_true)._pair(if_false)
         a, b = a.splat(max(a.lanes, self.lanes)), b.splat(max(a.lanes, self.lanes))
         return a._new(f"select {self}, {a}, {b}")
 
-    def at_least(self, floor: Scalar) -> "Val":
+    def at_least(self, floor: Scalar) -> Val:
         """One instruction. A NaN stays, and a NaN `floor` is ignored."""
         return (self < floor).select(floor, self)
 
-    def at_most(self, ceiling: Scalar) -> "Val":
+    def at_most(self, ceiling: Scalar) -> Val:
         return (self > ceiling).select(ceiling, self)
 
-    def apply(self, intrinsic: str, *others: Scalar) -> "Val":
+    def apply(self, intrinsic: str, *others: Scalar) -> Val:
         """An LLVM intrinsic whose operands and result have one type: `sqrt`, `floor`, `fmuladd`..."""
         operands = [self, *map(self.like, others)]
         lanes = max(operand.lanes for operand in operands)
@@ -163,10 +163,10 @@ class Val:
             self.out, self.dtype, lanes, self.out.intrinsic(name, type, *(str(v.splat(lanes)) for v in operands))
         )
 
-    def fma(self, factor: Scalar, addend: Scalar) -> "Val":
+    def fma(self, factor: Scalar, addend: Scalar) -> Val:
         return self.apply("fmuladd", factor, addend) if self.dtype.kind == "f" else self * factor + addend
 
-    def to(self, dtype: np.dtype) -> "Val":
+    def to(self, dtype: np.dtype) -> Val:
         """Converts the value. A float outside an integer's range gives some integer, as in C on x86."""
         source = self.dtype
         if dtype == source:
@@ -190,12 +190,12 @@ class Val:
         result = self._new(f"{name} {self} to {llvm_type(dtype, self.lanes)}", dtype)
         return result._new(f"freeze {result}") if name.startswith("fpto") else result
 
-    def bits_as(self, dtype: np.dtype) -> "Val":
+    def bits_as(self, dtype: np.dtype) -> Val:
         """The same bytes as another type, and so perhaps as another number of lanes."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self._new(f"bitcast {self} to {llvm_type(dtype, lanes)}", dtype, lanes)
 
-    def splat(self, lanes: int) -> "Val":
+    def splat(self, lanes: int) -> Val:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, f"{self.lanes} lanes meet {lanes}"
@@ -205,10 +205,10 @@ class Val:
         first = self.out.assign(f"insertelement {type} poison, {self}, i32 0")
         return self._new(f"shufflevector {type} {first}, {type} poison, <{lanes} x i32> zeroinitializer", lanes=lanes)
 
-    def lane(self, index: int) -> "Val":
+    def lane(self, index: int) -> Val:
         return self if self.lanes == 1 else self._new(f"extractelement {self}, i32 {index}", lanes=1)
 
-    def shuffle(self, indices: Sequence[int], second: "Val | None" = None) -> "Val":
+    def shuffle(self, indices: Sequence[int], second: Val | None = None) -> Val:
         """Picks lanes of this vector, which `second` continues."""
         if len(indices) == 1 and second is None:
             return self.lane(indices[0])
@@ -218,7 +218,7 @@ class Val:
         )
         return self._new(f"shufflevector {self}, {other}, <{len(indices)} x i32> <{picks}>", lanes=len(indices))
 
-    def bitmask(self) -> "Val":
+    def bitmask(self) -> Val:
         """A vector of booleans as an integer, lane 0 in the lowest bit."""
         packed = self.out.assign(f"bitcast {self} to i{self.lanes}")
         return Val(
@@ -255,7 +255,7 @@ class Pointer:
     def _stored(self) -> np.dtype:
         return U8 if self.dtype == BOOL else self.dtype
 
-    def __add__(self, offset: Scalar) -> "Pointer":
+    def __add__(self, offset: Scalar) -> Pointer:
         if not isinstance(offset, Val) and offset == 0:
             return self
         index = offset if isinstance(offset, Val) else f"i64 {offset}"
@@ -269,13 +269,13 @@ class Pointer:
     def __setitem__(self, offset: Scalar, value: Scalar) -> None:
         (self + offset).store(value)
 
-    def as_type(self, dtype: np.dtype) -> "Pointer":
+    def as_type(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.out, dtype, self.ref)
 
     def address(self) -> Val:
         return Val(self.out, I64, 1, self.out.assign(f"ptrtoint {self} to i64"))
 
-    def load(self, lanes: int = 1, stride: "Val | int" = 1) -> Val:
+    def load(self, lanes: int = 1, stride: Val | int = 1) -> Val:
         """With stride 0, the one scalar that stands for every lane."""
         if isinstance(stride, int) and stride == 0:
             lanes = 1
@@ -284,7 +284,7 @@ class Pointer:
         loaded = self.out.assign(f"load {llvm_type(self._stored, lanes)}, {self}, align 1")
         return Val(self.out, self._stored, lanes, loaded).to(self.dtype)
 
-    def store(self, value: Scalar, stride: "Val | int" = 1) -> None:
+    def store(self, value: Scalar, stride: Val | int = 1) -> None:
         value = value if isinstance(value, Val) else literal(self.out, value, self.dtype)
         assert value.dtype == self.dtype, f"{value.dtype} stored as {self.dtype}"
         if value.lanes > 1 and (isinstance(stride, Val) or stride != 1):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trunkline.graph import Dim
-from trunkline.graph.dims import ceil_div
+from trunkline.graph.dims import ceil_div, product
 from trunkline.providers.cpu.jit import F32, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.functions import exp_of_nonpositive
@@ -33,39 +33,43 @@ class Operands:
     zero_nan: bool
 
 
-def attention(k: Kernel, o: Operands) -> None:
-    batches, heads, queries, _ = o.out.shape
-    keys, width = o.key.shape[2], _width(k)
-    groups = ceil_div(queries, width)
-    total = batches * heads * groups
-    each, k.tiles = k.tiling(blocks, 2, total, keys * (o.key.shape[3] + o.value.shape[3] + 16))
-    with k.grid(*k.share(k.tile, each, total), [k.size(batches), k.size(heads), k.size(groups)]) as (
-        _,
-        (batch, head, group),
-    ):
+def attention(k: Kernel, o: Operands, offsets: View | None = None, longest: Dim = 0) -> None:
+    """With `offsets`, the one batch entry holds sequences end to end, none longer than `longest`."""
+    batches, heads, queries, keys = o.out.shape[0], o.out.shape[1], o.out.shape[2], o.key.shape[2]
+    if offsets:
+        batches, queries, keys = offsets.shape[0] - 1, longest, longest
+    width = _width(k)
+    grid = batches, heads, ceil_div(queries, width)
+    each, k.tiles = k.tiling(blocks, 2, product(grid), keys * (o.key.shape[3] + o.value.shape[3] + 16))
+    with k.grid(*k.share(k.tile, each, product(grid)), [k.size(size) for size in grid]) as (_, (batch, head, group)):
+        start, query_count, key_count = k.const(0), k.size(queries), k.size(keys)
+        if offsets:
+            start = k.pointer(offsets)[batch]
+            query_count = key_count = k.pointer(offsets)[batch + 1] - start
         first = group * width
 
-        def origin(view: View, from_first: bool) -> Pointer:
-            return k.pointer(view) + k.dot(
-                [batch, head, first], [k.stride(s) for s in (*view.strides[:2], view.strides[2] * from_first)]
-            )
+        def origin(view: View, query_axis: int | None, key_axis: int | None) -> Pointer:
+            axes = {0: batch, 1: head, query_axis: start + first, key_axis: start}
+            at = {axis: index for axis, index in axes.items() if axis is not None}
+            return k.pointer(view) + k.dot(list(at.values()), [k.stride(view.strides[axis]) for axis in at])
 
-        _attend(k, o, origin, (k.size(queries) - first).at_most(width), k.size(keys))
+        with k.when(first < query_count):
+            _attend(k, o, origin, (query_count - first).at_most(width), key_count, keys)
 
 
 def _width(k: Kernel) -> int:
     return max(2 * k.target.lanes, k.target.lanes * k.target.registers // 8 if k.target.lanes < 8 else 0)
 
 
-def _attend(k: Kernel, o: Operands, origin: Callable[[View, bool], Pointer], queries: Val, keys: Val) -> None:
+def _attend(k: Kernel, o: Operands, origin: Callable[..., Pointer], queries: Val, keys: Val, most_keys: Dim) -> None:
     """One block of at most a vector of queries."""
     width, depth, features = _width(k), o.key.shape[3], o.value.shape[3]
     packed = k.scratch(F32, depth * width)
-    scores = k.scratch(F32, (o.key.shape[2] + ROWS) * width)
+    scores = k.scratch(F32, (most_keys + ROWS) * width)
     result = k.scratch(F32, (features + ROWS) * width)
-    columns_from_rows(k, origin(o.query, True), o.query.strides[2], queries, depth, packed, width)
+    columns_from_rows(k, origin(o.query, 2, None), o.query.strides[2], queries, depth, packed, width)
 
-    factor, bias = (view and _per_key(k, view, origin(view, True), queries, width) for view in (o.factor, o.bias))
+    factor, bias = (view and _per_key(k, view, origin(view, 2, 3), queries, width) for view in (o.factor, o.bias))
     greatest = k.variable(-math.inf, F32, width)
 
     def keep_score(key: Val, dot: Val) -> Val:
@@ -74,7 +78,7 @@ def _attend(k: Kernel, o: Operands, origin: Callable[[View, bool], Pointer], que
         greatest.value = greatest.value.at_least(score)
         return score
 
-    _times_panel(k, origin(o.key, False), o.key.strides[2], keys, ROWS, 1, packed, k.size(depth), scores, keep_score)
+    _times_panel(k, origin(o.key, None, 2), o.key.strides[2], keys, ROWS, 1, packed, k.size(depth), scores, keep_score)
     total, shift = k.variable(0.0, F32, width), greatest.value
     with k.loop(0, keys) as key:
         scores[key * width] = weight = exp_of_nonpositive((scores + key * width).load(width) - shift)
@@ -86,8 +90,8 @@ def _attend(k: Kernel, o: Operands, origin: Callable[[View, bool], Pointer], que
 
     rows = 4 if isinstance(features, int) and -features % ROWS > features // 12 and features % 4 == 0 else ROWS
     value_step = k.stride(o.value.strides[2])
-    _times_panel(k, origin(o.value, False), 1, k.size(features), rows, value_step, scores, keys, result, normalise)
-    rows_from_columns(k, result, width, origin(o.out, True), o.out.strides[2], queries, features)
+    _times_panel(k, origin(o.value, None, 2), 1, k.size(features), rows, value_step, scores, keys, result, normalise)
+    rows_from_columns(k, result, width, origin(o.out, 2, None), o.out.strides[2], queries, features)
 
 
 def _times_panel(

@@ -63,8 +63,8 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
 }
 
 
-def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val], load: Callable[[Term], Val]) -> dict[Term, Val]:
-    """`known`, with `result` and all that it needs. `load` gives the operands and the anchor."""
+def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val]) -> dict[Term, Val]:
+    """`known`, with `result` and all that it needs. The operands and the anchor must be among the known."""
     values = dict(known)
     for term in result.walk(known):
         args = [values[arg] for arg in term.args]
@@ -75,7 +75,7 @@ def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val], load: Callable[
         elif term.op == "Cast":
             values[term] = args[0].to(term.dtype)
         else:
-            values[term] = OPERATIONS[term.op](*args) if args else load(term)
+            values[term] = OPERATIONS[term.op](*args)
     return values
 
 

@@ -3,6 +3,7 @@
 from trunkline.graph.dims import product
 from trunkline.providers.cpu.jit import I64
 from trunkline.providers.cpu.kernel import Kernel, blocks
+from trunkline.providers.lowering import out_of_range
 from trunkline.providers.strided import View
 
 
@@ -11,8 +12,7 @@ def gather(k: Kernel, data: View, indices: View, axis: int, out: View) -> None:
     outer, size, inner = product(data.shape[:axis]), data.shape[axis], product(data.shape[axis + 1 :])
     count = product(indices.shape)
     each, k.tiles = k.tiling(blocks, 2, outer * count, inner + 4)
-    valid = f"[{-size}, {size - 1}]" if isinstance(size, int) else "of the input"
-    k.explain = lambda index: f"index {index} is outside the range {valid} on axis {axis}"
+    k.explain = lambda index: out_of_range(index, size, axis)
     source, picks, target, length, row = (
         k.pointer(data),
         k.pointer(indices),

@@ -139,10 +139,9 @@ class _Row:
                     yield from inner(_moved(pointers, index, strides))
 
     def _evaluate(self, result: Term, known: dict[Term, Val], at: Pointers, lanes: int) -> dict[Term, Val]:
-        def load(term: Term) -> Val:
-            return at[self.positions[term]].load(lanes, self.lane_strides[self.positions[term]])
-
-        return evaluate(self.k, result, known, load)
+        needed = ((term, self.positions[term]) for term in result.walk(known) if term.view)
+        loaded = {term: at[position].load(lanes, self.lane_strides[position]) for term, position in needed}
+        return evaluate(self.k, result, known | loaded)
 
     def _store(self, at: Pointers, value: Val, lanes: int) -> None:
         at[0].store(value.splat(lanes), self.lane_strides[0])

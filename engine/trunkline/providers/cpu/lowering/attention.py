@@ -1,7 +1,7 @@
 """Fused attention."""
 
 from trunkline.graph import Node, Value
-from trunkline.ops.fused import ATTENTION
+from trunkline.ops.fused import ATTENTION, PACKED_ATTENTION
 from trunkline.providers.cpu.jit import F32
 from trunkline.providers.cpu.kernels.attention import Operands, attention
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
@@ -10,7 +10,7 @@ from trunkline.providers.strided import View
 _HEADS_SIDE_BY_SIDE = (0, 2, 1, 3)
 
 
-@native(ATTENTION, when=lambda node: node.output.dtype == F32)
+@native(ATTENTION, PACKED_ATTENTION, when=lambda node: node.output.dtype == F32)
 def lower_attention(low: CpuLowering, node: Node) -> None:
     # Laid out as the projection that follows wants it, which makes its Transpose and Reshape free.
     out = low.new(node.output, _HEADS_SIDE_BY_SIDE)
@@ -29,6 +29,8 @@ def lower_attention(low: CpuLowering, node: Node) -> None:
     query, key, value = (
         v.broadcast((*out.shape[:2], *v.shape[2:])) for v in map(with_contiguous_rows, node.operands[:3])
     )
-    bias, factor = mask(node.optional(3)), mask(node.optional(4))
-    with low.kernel() as k:
-        attention(k, Operands(query, key, value, out, bias, factor, node.attrs["scale"], node.attrs["zero_nan"]))
+    packed = node.kind == PACKED_ATTENTION
+    bias, factor = mask(node.optional(3)), None if packed else mask(node.optional(4))
+    operands = Operands(query, key, value, out, bias, factor, node.attrs["scale"], node.attrs["zero_nan"])
+    sequences = (low.view(node.input(4)), node.input(5).shape[1]) if packed else ()
+    low.launch(attention, operands, *sequences)

@@ -11,9 +11,10 @@ from trunkline.ops.windows import Window, window_of
 from trunkline.passes.fusion import Group
 from trunkline.providers.cpu.kernels.product import product
 from trunkline.providers.cpu.lowering.matmul import is_floating
-from trunkline.providers.cpu.lowering.movement import padded
 from trunkline.providers.cpu.lowering.packing import packed
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
+from trunkline.providers.cpu.lowering.winograd import lower_winograd, suits_winograd
+from trunkline.providers.lowering import padded
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression, mean
 from trunkline.weights import derive, intern
@@ -23,7 +24,7 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _has_plain_padding(node: Node) -> bool:
+def has_plain_padding(node: Node) -> bool:
     window = window_of(node)
     return all(lower_bound(pad) >= 0 for pad in (*window.pads_before, *window.pads_after))
 
@@ -45,25 +46,34 @@ def windows(low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: boo
     return x.restrided((*x.shape[:2], *window.output, *window.kernel), (*x.strides[:2], *steps), spare)
 
 
-@native("Conv", when=lambda node: is_floating(node) and _has_plain_padding(node), epilogue=True)
+@native("Conv", when=lambda node: is_floating(node) and has_plain_padding(node), epilogue=True)
 def lower_conv(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
     window, groups, rank = window_of(node), node.attrs["group"], node.output.rank
     x, weights = low.view(node.input(0)), low.view(node.input(1))
-    patches, out = windows(low, x, window, 0), low.new(group.output, channels_last(rank))
+    out = low.new(group.output, channels_last(rank))
+    if groups == 1 and suits_winograd(window, weights):
+        result = expression(group, lambda value: low.view(value).broadcast(out.shape))
+        lower_winograd(low, x if x.strides[1] == 1 else low.dense(x, channels_last(rank)), weights, window, result, out)
+        return
+    patches = windows(low, x, window, 0)
     if groups > 1 and x.shape[1] == out.shape[1] == groups:
         _depthwise(low, group, patches, weights, out)
         return
+    panels = packed(low, filters_by_group(weights, groups), 1)
+    epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape), groups))
+    low.launch(product, by_group(patches, groups), panels, epilogue, by_group(out, groups))
 
-    def by_group(view: View) -> View:
-        """[batch, channel, ...] as [group, batch, ..., channel within the group]."""
-        return view.split(1, groups).permuted([1, 0, *range(3, view.rank + 1), 2])
 
-    panels = packed(low, weights.split(0, groups).permuted([0, *range(3, rank + 1), 2, 1]), 1)
-    epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape)))
-    with low.kernel() as k:
-        product(k, by_group(patches), panels, epilogue, by_group(out))
+def by_group(view: View, groups: int) -> View:
+    """[batch, channel, ...] as [group, batch, ..., channel within the group]."""
+    return view.split(1, groups).permuted([1, 0, *range(3, view.rank + 1), 2])
+
+
+def filters_by_group(weights: View, groups: int) -> View:
+    """[filter, channel, tap...] as [group, tap..., channel, filter within the group]."""
+    return weights.split(0, groups).permuted([0, *range(3, weights.rank + 1), 2, 1])
 
 
 def _depthwise(low: CpuLowering, group: Group, patches: View, weights: View, out: View) -> None:
@@ -84,7 +94,7 @@ def _reduce_windows(low: CpuLowering, group: Group, reduction: Term, out: View, 
     low.compute(result, out.with_axes(out.rank, taps), range(out.rank, out.rank + len(taps)))
 
 
-@native("MaxPool", when=lambda node: len(node.types) == 1 and _has_plain_padding(node), epilogue=True)
+@native("MaxPool", when=lambda node: len(node.types) == 1 and has_plain_padding(node), epilogue=True)
 def lower_max_pool(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
@@ -100,7 +110,7 @@ def _has_simple_divisor(node: Node) -> bool:
     counts_padding = node.attrs["count_include_pad"] and any(
         pad != 0 for pad in (*window.pads_before, *window.pads_after)
     )
-    return is_floating(node) and _has_plain_padding(node) and not (counts_padding and node.attrs["ceil_mode"])
+    return is_floating(node) and has_plain_padding(node) and not (counts_padding and node.attrs["ceil_mode"])
 
 
 @native("AveragePool", when=_has_simple_divisor, epilogue=True)

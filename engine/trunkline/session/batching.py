@@ -57,6 +57,8 @@ class Batching:
     covers: Callable[[Feed], bool] = field(default=lambda feed: True, compare=False, repr=False)
     """Whether all this holds for a feed's names, datatypes and shapes. It does not for an empty input, an overridden
     initializer, or sizes that change what an operator means. The number of rows makes no difference to a proof."""
+    works_on_strings: bool = False
+    """Whether this is a pipeline over strings, with no attention or convolution: mostly Python code, then."""
 
 
 class BatchingProof:
@@ -73,6 +75,7 @@ class BatchingProof:
         self._output_names = tuple(output_names)
         self._check: Check | None = None
         self._predictable = False
+        self._on_strings = any(port.dtype == object for port in inputs) and not _is_deep(graph)
         self._obstacles: dict[str, Mixed | None] = {}
         self._padding: Padding | None = None
         self._paddable: set[str] = set()
@@ -109,7 +112,7 @@ class BatchingProof:
         if padding:
             cut = tuple(name for name in padding.outputs if name in names)
             padding = replace(padding, outputs=cut, free=self._packable.issuperset(names))
-        return Batching(True, "", padding, False, self._predictable, self._covers_every_row_count)
+        return Batching(True, "", padding, False, self._predictable, self._covers_every_row_count, self._on_strings)
 
     def _covers(self, feed: Feed) -> bool:
         if self._check is None or feed.keys() != set(self._input_names):
@@ -237,6 +240,11 @@ def _packable(specialised: Specialised, padding: Padding, paddable: set[str], na
             outputs[name] = value
     trial = fuse(Specialised(Graph([*graph.inputs, read], list(outputs.values())), specialised.facts), pack=True)
     return set(outputs) if any(node.op == "PackedAttention" for node in trial.graph.nodes) else set()
+
+
+def _is_deep(graph: Graph) -> bool:
+    """A classifier's own softmax or two do not count."""
+    return sum(node.op in ("Softmax", "Conv") for node in graph.nodes) > 2
 
 
 def _is_predictable(graph: Graph) -> bool:

@@ -10,7 +10,8 @@ from trunkline_server.scheduler.work import Job
 
 JOB_OVERHEAD_BYTES = 4096
 """What a waiting request holds beside its inputs: its connection, task and records."""
-DEADLINE_MARGIN = 1.25
+DEADLINE_MARGIN = 1.5
+"""Compute spent on a request that then times out is lost, so one is admitted only with time to spare."""
 
 _MESSAGES = {
     "queue_size": "Exceeds maximum queue size",

@@ -8,6 +8,8 @@ import math
 
 BATCH_COST = 0.2
 """What a batch may cost beyond the model's fixed cost. This also bounds the memory that it can touch."""
+TEXT_BATCH_COST = 0.004
+"""Operators on strings are Python code that holds the GIL and cannot be paused, so their batches must be short."""
 FIRST_BATCH_BYTES = 16 * 2**10
 MAX_BATCH_BYTES = 32 * 2**20
 GROWTH = 8
@@ -24,7 +26,8 @@ _OUTLIER = 4
 class CostModel:
     """Fits `fixed + rate * size` to recent runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: float = BATCH_COST) -> None:
+        self._budget = budget
         self.fixed = 0.0
         self.rate = 0.0
         self.largest = 0
@@ -43,7 +46,7 @@ class CostModel:
 
         Until runs are large enough to fill the budget, the rate may be no more than overhead divided by a tiny size.
         """
-        if self.estimate(self.largest) < BATCH_COST / 2:
+        if self.estimate(self.largest) < self._budget / 2:
             size = min(size, jobs * GROWTH * self.largest)
         # Jobs are expected to merge only as well as recent ones did.
         return self.estimate(size, min(jobs, size / (self._mean_size or 1)))
@@ -63,7 +66,7 @@ class CostModel:
         self._fit(size, cost)
         self.largest = max(self.largest, size)
         # A model with a large fixed cost gains the most from batching, so its budget grows with that cost.
-        affordable = max(BATCH_COST, 3 * self.fixed) / self.rate
+        affordable = max(self._budget, 3 * self.fixed) / self.rate
         self.batch_bytes = int(min(affordable, max(FIRST_BATCH_BYTES, GROWTH * self.largest), MAX_BATCH_BYTES))
 
     def _fit(self, size: int, cost: float) -> None:

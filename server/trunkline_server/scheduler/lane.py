@@ -13,6 +13,7 @@ import trunkline as rt
 from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Padding
 from trunkline.session.padded import PaddedRuns
+from trunkline_server.scheduler.cost import BATCH_COST, TEXT_BATCH_COST, CostModel
 from trunkline_server.scheduler.flow import Flow
 from trunkline_server.scheduler.route import Route
 from trunkline_server.scheduler.settings import LevelPolicy, QueuePolicy
@@ -43,7 +44,6 @@ class Lane:
         self.padded_runs = PaddedRuns(session) if isinstance(session, rt.InferenceSession) else None
         self.policy = policy
         self.stats = stats
-        self.profile = Profile(policy.threads, policy.max_batch_rows)
         self.retiring = False
         self.outstanding = 0
         """Unanswered requests and unfinished batches."""
@@ -52,6 +52,8 @@ class Lane:
         self._levels: dict[int, tuple[Flow, LevelPolicy, LevelStats]] = {}
 
         proof = session.batching()
+        cost = CostModel(TEXT_BATCH_COST if proof.works_on_strings else BATCH_COST)
+        self.profile = Profile(policy.threads, policy.max_batch_rows, cost)
         self.batched = self._merges(proof)
         self.packed = bool((padding := self._padding(proof)) and padding.free)
         reason = "batching is turned off" if policy.batching == "off" else proof.reason

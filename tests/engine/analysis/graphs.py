@@ -4,7 +4,16 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+import trunkline as rt
+
 INT64_MAX = 2**63 - 1
+
+
+def uncompiled(source):
+    """A session that generates no kernels, which a verdict does not need."""
+    options = rt.SessionOptions()
+    options.add_session_config_entry("trunkline.generated_kernels", "0")
+    return rt.InferenceSession(source, options)
 
 
 def build(body, inputs, outputs, constants):

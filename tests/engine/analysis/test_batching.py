@@ -6,8 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-import trunkline as rt
-from tests.engine.analysis.graphs import INT64_MAX, build, chained
+from tests.engine.analysis.graphs import INT64_MAX, build, chained, uncompiled
 
 CONSTANTS = {
     "zero": [0],
@@ -94,7 +93,7 @@ def merging_changes_answers(source, seed=0):
 @pytest.mark.parametrize("name", KEEP_ROWS_APART)
 def test_rows_are_proven_apart(name):
     source = chain([KEEP_ROWS_APART[name]])
-    verdict = rt.InferenceSession(source).batching()
+    verdict = uncompiled(source).batching()
     assert (verdict.rows_independent, verdict.reason, verdict.predictable) == (True, "", True)
     assert not merging_changes_answers(source)
 
@@ -102,7 +101,7 @@ def test_rows_are_proven_apart(name):
 @pytest.mark.parametrize("name", MIX_ROWS)
 def test_graphs_that_mix_rows_are_declined_with_a_reason(name):
     source = chain([MIX_ROWS[name]])
-    verdict = rt.InferenceSession(source).batching()
+    verdict = uncompiled(source).batching()
     assert not verdict.rows_independent
     assert verdict.reason
     assert merging_changes_answers(source)
@@ -112,10 +111,10 @@ def test_graphs_that_mix_rows_are_declined_with_a_reason(name):
 def test_a_random_graph_is_batched_if_its_steps_are_safe_and_never_if_merging_would_show(seed):
     rng = random.Random(seed)
     steps = rng.choices(list(KEEP_ROWS_APART.values()), k=rng.randint(2, 4))
-    assert rt.InferenceSession(chain(steps)).batching().reason == ""
+    assert uncompiled(chain(steps)).batching().reason == ""
     steps.insert(rng.randint(0, len(steps)), rng.choice(list(MIX_ROWS.values())))
     source = chain(steps)
-    assert not (rt.InferenceSession(source).batching().rows_independent and merging_changes_answers(source, seed))
+    assert not (uncompiled(source).batching().rows_independent and merging_changes_answers(source, seed))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,7 @@ def test_a_random_graph_is_batched_if_its_steps_are_safe_and_never_if_merging_wo
     ],
 )
 def test_the_reason_names_the_obstacle(body, inputs, reason):
-    verdict = rt.InferenceSession(model(body, inputs)).batching()
+    verdict = uncompiled(model(body, inputs)).batching()
     assert reason in verdict.reason
     assert (verdict.rows_independent, verdict.rows_mix) == (False, True)
 
@@ -148,30 +147,28 @@ def test_the_reason_names_the_obstacle(body, inputs, reason):
     ],
 )
 def test_what_the_analysis_cannot_follow_is_not_batched(body):
-    assert not rt.InferenceSession(model(body, "float[N,4] x")).batching().rows_independent
+    assert not uncompiled(model(body, "float[N,4] x")).batching().rows_independent
 
 
 def test_the_verdict_depends_on_the_outputs_asked_for():
-    session = rt.InferenceSession(model("y = Relu(x) total = ReduceSum(x)", outputs="float[] y, float[] total"))
+    session = uncompiled(model("y = Relu(x) total = ReduceSum(x)", outputs="float[] y, float[] total"))
     verdicts = [session.batching(names).rows_independent for names in (["y"], ["total"], ["y", "total"], None)]
     assert verdicts == [True, False, False, False]
 
 
 def test_inputs_may_name_their_batch_axes_differently():
     source = model("y = Concat<axis=1>(a, b)", "float[rows,2] a, float[?,3] b")
-    assert rt.InferenceSession(source).batching().rows_independent
+    assert uncompiled(source).batching().rows_independent
 
 
 def test_a_list_of_maps_has_a_row_each():
     body = "p = Softmax(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(p)"
-    verdict = rt.InferenceSession(model(body, "float[N,2] x", "seq(map(int64,float)) y")).batching()
+    verdict = uncompiled(model(body, "float[N,2] x", "seq(map(int64,float)) y")).batching()
     assert (verdict.rows_independent, verdict.predictable) == (True, True)
 
 
 def test_the_proof_covers_only_feeds_that_meet_its_assumptions():
-    verdict = rt.InferenceSession(
-        model("s = Add(a, b) y = Mul(s, v)", "float[N,A] a, float[N,B] b, float[4] v")
-    ).batching()
+    verdict = uncompiled(model("s = Add(a, b) y = Mul(s, v)", "float[N,A] a, float[N,B] b, float[4] v")).batching()
     full, narrow, empty = (np.ones(shape, np.float32) for shape in ((2, 4), (2, 1), (0, 4)))
     assert verdict.rows_independent
     assert verdict.covers({"a": full, "b": full})
@@ -182,4 +179,4 @@ def test_the_proof_covers_only_feeds_that_meet_its_assumptions():
 
 @pytest.mark.parametrize("body", ["n = Gather(x, first) y = Range(first, n, second)", "y = NonZero(x)"])
 def test_a_graph_whose_values_decide_its_cost_is_not_predictable(body):
-    assert not rt.InferenceSession(model(body, "int64[N] x", "int64[] y")).batching().predictable
+    assert not uncompiled(model(body, "int64[N] x", "int64[] y")).batching().predictable

@@ -6,8 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-import trunkline as rt
-from tests.engine.analysis.graphs import MASKINGS, attention, encoder
+from tests.engine.analysis.graphs import MASKINGS, attention, encoder, uncompiled
 from trunkline.session.padded import PaddedRuns
 
 ATTENTION = attention(MASKINGS["product"])
@@ -61,7 +60,7 @@ def padding_changes_answers(source, seed=0):
 @pytest.mark.parametrize("name", SAFE)
 def test_padding_is_proven_harmless(name):
     source = encoder([SAFE[name], ATTENTION])
-    padding = rt.InferenceSession(source).batching().padding
+    padding = uncompiled(source).batching().padding
     assert (padding.mask, padding.inputs, padding.outputs) == ("mask", ("ids", "mask"), ("y",))
     assert not padding_changes_answers(source)
 
@@ -69,7 +68,7 @@ def test_padding_is_proven_harmless(name):
 @pytest.mark.parametrize("name", UNSAFE)
 def test_padding_that_would_show_is_declined_while_equal_lengths_still_merge(name):
     source = encoder([ATTENTION, UNSAFE[name]])
-    verdict = rt.InferenceSession(source).batching()
+    verdict = uncompiled(source).batching()
     assert (verdict.rows_independent, verdict.padding) == (True, None)
     assert padding_changes_answers(source)
 
@@ -79,17 +78,15 @@ def test_a_random_encoder_is_padded_exactly_if_all_its_steps_are_safe(seed):
     rng = random.Random(seed)
     steps = [ATTENTION, *rng.choices(list(SAFE.values()), k=3)]
     rng.shuffle(steps)
-    assert rt.InferenceSession(encoder(steps)).batching().padding
+    assert uncompiled(encoder(steps)).batching().padding
     assert not padding_changes_answers(encoder(steps), seed)
     steps.insert(rng.randint(0, len(steps)), rng.choice(list(UNSAFE.values())))
-    assert rt.InferenceSession(encoder(steps)).batching().padding is None
+    assert uncompiled(encoder(steps)).batching().padding is None
 
 
 def test_each_output_has_its_own_verdict():
     extra = "pooled = Gather<axis=1>(y, first) mean = ReduceMean(y, one) turned = Transpose<perm=[0,2,1]>(y)"
-    session = rt.InferenceSession(
-        encoder([ATTENTION], "float[] y, float[] pooled, float[] mean, float[] turned", extra)
-    )
+    session = uncompiled(encoder([ATTENTION], "float[] y, float[] pooled, float[] mean, float[] turned", extra))
     assert session.batching(["pooled", "y"]).padding.outputs == ("y",)
     assert session.batching(["pooled"]).padding.outputs == ()
     assert [session.batching(names).padding for names in (["mean"], ["turned"], None)] == [None] * 3
@@ -97,7 +94,7 @@ def test_each_output_has_its_own_verdict():
 
 @pytest.mark.parametrize("masking", MASKINGS)
 def test_padded_runs_give_real_tokens_their_answers_even_where_masked(masking):
-    session = rt.InferenceSession(encoder([attention(MASKINGS[masking])] * 2))
+    session = uncompiled(encoder([attention(MASKINGS[masking])] * 2))
     assert session.batching().padding.free
     lengths, mask = np.array([6, 4, 1]), np.array([[1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0]])
     feed = {"ids": np.arange(18).reshape(3, 6), "mask": mask}
@@ -110,4 +107,4 @@ def test_padded_runs_give_real_tokens_their_answers_even_where_masked(masking):
 
 def test_padding_is_not_free_where_the_engine_cannot_pack():
     masking = MASKINGS["product"].replace("@p = Softmax(@m)", "@r = Softmax(@m) @p = Mul(@r, @r)")
-    assert not rt.InferenceSession(encoder([attention(masking)])).batching().padding.free
+    assert not uncompiled(encoder([attention(masking)])).batching().padding.free

@@ -112,6 +112,7 @@ def test_scikit_learn_pipelines_merge(make):
     rows = data.reshape(-1, 1, 1)
     source = to_onnx(pipeline, initial_types=[("x", StringTensorType([None, 1]))], options={"zipmap": False})
     session = rt.InferenceSession(source.SerializeToString())
+    assert session.batching().works_on_strings
     requests = [({"x": row}, ["label", "probabilities"]) for row in rows]
     answers, stats = through_scheduler(session, requests)
     assert_as_alone(session, requests, answers)

@@ -12,7 +12,7 @@ LOCK := constraints.txt
 INSTALLED := .venv/.installed
 EXAMPLES := build/examples
 # The optional features that the default tests cover.
-TEST_EXTRAS := decoders,text,s3
+TEST_EXTRAS := decoders,openvino,text,s3
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(LOCK)
 INSTALL_PROJECT := $(INSTALL) --build-constraint $(LOCK) --editable
 IRIS_REQUEST := {"inputs": [{"name": "X", "shape": [1, 4], "datatype": "FP32", "data": [5.1, 3.5, 1.4, 0.2]}]}
@@ -40,9 +40,9 @@ test: $(INSTALLED)-test ## Run the tests
 test-slow: $(INSTALLED)-test $(INSTALLED)-bench ## Run the tests that download models or install packages
 	$(BIN)/python -m pytest -m 'slow and not gpu' $(ARGS)
 
-test-gpu: $(INSTALLED)-test ## Run the tests that need an NVIDIA GPU
-	$(INSTALL_PROJECT) '.[cuda]'
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+test-gpu: $(INSTALLED)-test $(INSTALLED)-bench $(INSTALLED)-cuda ## Run the tests and the benchmark that need an NVIDIA GPU
+	$(BIN)/python -m pytest -m gpu --numprocesses logical --maxprocesses 16 $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(INSTALLED)-test ## Check style, types and import layers
 	$(BIN)/ruff check .
@@ -79,6 +79,11 @@ $(INSTALLED): pyproject.toml $(LOCK) | $(BIN)/pip
 $(INSTALLED)-test: $(INSTALLED)
 	@echo 'Installing the test packages into .venv'
 	@$(INSTALL_PROJECT) '.[$(TEST_EXTRAS)]' --group test
+	@touch $@
+
+$(INSTALLED)-cuda: $(INSTALLED)
+	@echo 'Installing the CUDA packages into .venv'
+	@$(INSTALL_PROJECT) '.[cuda]'
 	@touch $@
 
 # Any other dependency group of pyproject.toml.

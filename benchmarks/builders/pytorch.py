@@ -21,7 +21,7 @@ _TINY_CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-class _ByName(nn.Module):
+class ByName(nn.Module):
     """Calls a transformers model with keyword inputs and keeps the named outputs, as export tools do."""
 
     def __init__(self, model: nn.Module, inputs: list[str], outputs: list[str]) -> None:
@@ -43,16 +43,27 @@ class _Recurrent(nn.Module):
         return {"logits": self.head(self.layers(x)[0])}
 
 
-def _export(target: Path, exporter: str, model: nn.Module, feed: feeds.Feed, outputs: list[str], axes: int) -> None:
+def export(target: Path, exporter: str, model: nn.Module, feed: feeds.Feed, outputs: list[str], axes: int) -> None:
     """Export with the first `axes` axes of every input (batch, then sequence) left open."""
-    open_axes = dict(enumerate(["batch", "sequence"][:axes]))
+    open_axes = dict.fromkeys(feed, dict(enumerate(["batch", "sequence"][:axes])))
+    export_module(target, exporter, ByName(model, list(feed), outputs), feed, outputs, open_axes)
+
+
+def export_module(
+    target: Path,
+    exporter: str,
+    module: nn.Module,
+    feed: feeds.Feed,
+    outputs: list[str],
+    axes: dict[str, dict[int, str]],
+) -> None:
+    """`module` takes the feed's tensors in order; `axes` names each input's open axes."""
     if exporter == "dynamo":
-        options = {"dynamic_shapes": (tuple(open_axes for _ in feed),), "external_data": False, "verbose": False}
+        options = {"dynamic_shapes": (tuple(axes[name] for name in feed),), "external_data": False, "verbose": False}
     else:
-        dynamic_axes = dict.fromkeys(feed, open_axes) | {name: {0: "batch"} for name in outputs}
-        options = {"dynamic_axes": dynamic_axes, "opset_version": 17}
+        options = {"dynamic_axes": axes | {name: {0: "batch"} for name in outputs}, "opset_version": 17}
     torch.onnx.export(
-        _ByName(model, list(feed), outputs).eval(),
+        module.eval(),
         tuple(torch.from_numpy(array) for array in feed.values()),
         target,
         input_names=list(feed),
@@ -73,7 +84,7 @@ def _example_images(side: int = 224) -> feeds.Feed:
 
 def text_classifier(target: Path, exporter: str, repository: str) -> None:
     model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
-    _export(target, exporter, model, _example_text(), ["logits"], axes=2)
+    export(target, exporter, model, _example_text(), ["logits"], axes=2)
 
 
 def family_member(target: Path, exporter: str, index: int) -> None:
@@ -81,15 +92,15 @@ def family_member(target: Path, exporter: str, index: int) -> None:
     model = transformers.AutoModelForSequenceClassification.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2")
     torch.manual_seed(index)
     model.classifier = nn.Linear(model.config.hidden_size, index + 2)
-    _export(target, exporter, model, _example_text(token_types=True), ["logits"], axes=2)
+    export(target, exporter, model, _example_text(token_types=True), ["logits"], axes=2)
 
 
 def image_classifier(target: Path, exporter: str, repository: str) -> None:
     model = transformers.AutoModelForImageClassification.from_pretrained(repository)
-    _export(target, exporter, model, _example_images(), ["logits"], axes=1)
+    export(target, exporter, model, _example_images(), ["logits"], axes=1)
 
 
-def seeded_image_classifier(target: Path, exporter: str, architecture: str, **settings: Any) -> None:
+def seeded_image_model(architecture: str, **settings: Any) -> nn.Module:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, num_labels=1000, **settings)
     model = transformers.AutoModelForImageClassification.from_config(config)
@@ -99,23 +110,34 @@ def seeded_image_classifier(target: Path, exporter: str, architecture: str, **se
             layer.momentum = 1.0
     with torch.no_grad():
         model.train()(torch.randn(8, 3, 224, 224))
-    _export(target, exporter, model, _example_images(), ["logits"], axes=1)
+    return model
+
+
+def seeded_image_classifier(target: Path, exporter: str, architecture: str, **settings: Any) -> None:
+    export(target, exporter, seeded_image_model(architecture, **settings), _example_images(), ["logits"], axes=1)
 
 
 def whisper_encoder(target: Path, exporter: str) -> None:
     model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
-    _export(target, exporter, model, feeds.spectrograms(np.random.default_rng(0), 2), ["last_hidden_state"], axes=1)
+    export(target, exporter, model, feeds.spectrograms(np.random.default_rng(0), 2), ["last_hidden_state"], axes=1)
 
 
 def wav2vec2(target: Path, exporter: str) -> None:
     model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
-    _export(target, exporter, model, feeds.waveforms(np.random.default_rng(0), 2, length=16_000), ["logits"], axes=2)
+    export(target, exporter, model, feeds.waveforms(np.random.default_rng(0), 2, length=16_000), ["logits"], axes=2)
+
+
+def detr(target: Path, exporter: str) -> None:
+    model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    feed, outputs = feeds.scenes(np.random.default_rng(0), 2, height=160, width=224), ["logits", "pred_boxes"]
+    axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
+    export_module(target, exporter, ByName(model, list(feed), outputs), feed, outputs, axes)
 
 
 def recurrent(target: Path, exporter: str, cell: str) -> None:
     torch.manual_seed(0)
     feed = feeds.sequences(np.random.default_rng(0), 2, length=8)  # torch.export traces every step
-    _export(target, exporter, _Recurrent(cell), feed, ["logits"], axes=2)
+    export(target, exporter, _Recurrent(cell), feed, ["logits"], axes=2)
 
 
 def tiny(target: Path, exporter: str, architecture: str, attention: str) -> None:
@@ -131,7 +153,7 @@ def tiny(target: Path, exporter: str, architecture: str, attention: str) -> None
             parameter += 0.1 * torch.randn_like(parameter)
     outputs = ["logits"] if classifies else ["last_hidden_state"]
     if architecture == "vit":
-        _export(target, exporter, model, _example_images(config.image_size), outputs, axes=1)
+        export(target, exporter, model, _example_images(config.image_size), outputs, axes=1)
     else:
         feed = _example_text(vocabulary=TINY_VOCABULARY, token_types=architecture == "bert")
-        _export(target, exporter, model, feed, outputs, axes=2)
+        export(target, exporter, model, feed, outputs, axes=2)

@@ -8,7 +8,13 @@ from typing import NamedTuple
 from trunkline.graph import Graph, Node
 from trunkline.graph.dims import symbols_in
 from trunkline.graph.ir import subgraphs
+from trunkline.ops.sizes import SIZES
+from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS
 from trunkline.providers import Provider
+
+_LIGHT = ELEMENTWISE | REDUCTIONS | {"Concat", "Expand", "Gather", "Pow", "Reshape", "Slice", "Transpose"}
+"""These cost about as much as copying their operands to a device would."""
+_LONGEST_SHAPE = 16
 
 
 class Part(NamedTuple):
@@ -25,7 +31,10 @@ def partition(graph: Graph, providers: Sequence[Provider], by_priority: bool) ->
     for node, producers in waiting.items():
         for producer in producers:
             users[producer].append(node)
-    ready: dict[Provider | None, list[tuple[int, int, Node]]] = {owner: [] for owner in (None, *providers)}
+    on_host = [provider for provider in providers if not provider.has_own_memory]
+    if len(on_host) < len(providers):
+        owners |= {node: _owner(node, on_host, given) for node in _not_worth_a_copy(owners, users)}
+    ready: dict[Provider | None, list[tuple[int, int, Node]]] = {owner: [] for owner in (None, *on_host, *providers)}
 
     def release(node: Node) -> None:
         heapq.heappush(ready[owners[node]], (node.priority if by_priority else 0, node.serial, node))
@@ -34,7 +43,7 @@ def partition(graph: Graph, providers: Sequence[Provider], by_priority: bool) ->
         if not waiting[node]:
             release(node)
     while queued := [owner for owner, queue in ready.items() if queue]:
-        # NumPy goes first, so that the next native part finds as much as possible ready.
+        # NumPy goes first and devices last, so that the next part finds as much as possible ready.
         owner = min(queued, key=lambda owner: ready[owner][0][0])
         nodes: list[Node] = []
         while ready[owner] and not (nodes and _ends_part(owner, nodes[0].priority, ready[owner][0][0], by_priority)):
@@ -56,6 +65,30 @@ def cut(graph: Graph, nodes: Sequence[Node]) -> Graph:
     inputs = dict.fromkeys(value for value in reads if value.node not in inside and not value.weight)
     outputs = [value for node in nodes for value in node.outputs if graph.uses[value] > inner_uses[value]]
     return Graph(list(inputs), outputs)
+
+
+def _not_worth_a_copy(owners: dict[Node, Provider | None], users: dict[Node, list[Node]]) -> set[Node]:
+    """Light work that a device claims but the host should keep: on shapes, or beside work that only the host can do."""
+    on_device = {node for node, owner in owners.items() if owner and owner.has_own_memory}
+    heavy: set[Node] = set()
+    shapes: set[Node] = set()
+    after_host: set[Node] = set()
+    for node in owners:
+        producers = {value.node for value in node.operands if not value.weight}
+        small = node in on_device and isinstance(node.output.size, int) and node.output.size <= _LONGEST_SHAPE
+        if node.kind == SIZES or (small and producers <= shapes):
+            shapes.add(node)
+        elif node in on_device and (node.kind not in _LIGHT or producers & heavy):
+            heavy.add(node)
+        elif node not in on_device or producers & after_host:
+            after_host.add(node)
+    kept = on_device - shapes
+    for node in reversed(owners):
+        if node in kept and node not in heavy:
+            readers = [user in kept for user in users[node]]
+            if not all(readers) or (node in after_host and not readers):
+                kept.remove(node)
+    return on_device - kept
 
 
 def _ends_part(owner: Provider | None, priority: int, next_priority: int, by_priority: bool) -> bool:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from trunkline.graph import Graph, Node, Value
 from trunkline.graph.facts import Facts
 from trunkline.providers.run import Run, Timing
@@ -16,7 +18,7 @@ Sizes: TypeAlias = Mapping[str, int]
 
 def is_on_device(value: Any) -> bool:
     """Device arrays are CuPy's, or like them."""
-    return hasattr(type(value), "__cuda_array_interface__")
+    return hasattr(type(value), "__cuda_array_interface__") and isinstance(value.dtype, np.dtype)
 
 
 class Step(ABC):

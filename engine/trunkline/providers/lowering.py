@@ -34,7 +34,9 @@ class Lowering(ABC):
         return self.views[value]
 
     def fill(self, out: View, number: Any) -> None:
-        self.compute(Term("Number", out.dtype, number=number), out)
+        """`number` may be the view of a scalar."""
+        given = isinstance(number, View)
+        self.compute(Term.load(number.broadcast(out.shape)) if given else Term("Number", out.dtype, number=number), out)
 
     def copy(self, view: View, order: Sequence[int] = ()) -> View:
         copy = View.new(view.dtype, view.shape, order)
@@ -81,6 +83,43 @@ class Lowering(ABC):
         for part in parts:
             self.compute(Term.load(part), out.sliced(axis, start, part.shape[axis]))
             start += part.shape[axis]
+
+    def pad(self, node: Node) -> None:
+        view, (pads, fill) = self.view(node.input(0)), _constant_padding(node)
+        order = () if node.output in self.graph.outputs else view.order
+        self.views[node.output] = padded(self, view, pads[: view.rank], pads[view.rank :], fill, order)
+
+
+def has_constant_padding(node: Node) -> bool:
+    return node.attrs["mode"] == "constant" and not node.optional(3) and min(_constant_padding(node)[0], default=0) >= 0
+
+
+def _constant_padding(node: Node) -> tuple[list[int], Any]:
+    fill = node.optional(2)
+    return node.input(1).array.tolist(), fill.array.item() if fill else 0
+
+
+def padded(
+    low: Lowering, view: View, before: Sequence[Dim], after: Sequence[Dim], fill: Any, order: Sequence[int]
+) -> View:
+    whole = inside = View.new(view.dtype, [b + size + a for b, size, a in zip(before, view.shape, after)], order)
+    for axis, size in enumerate(view.shape):
+        if before[axis] != 0 and before[axis] == after[axis]:  # both margins as one view
+            margin = inside.sliced(axis, 0, before[axis])
+            far = (before[axis] + size) * inside.strides[axis]
+            low.fill(margin.restrided((2, *margin.shape), (far, *margin.strides)), fill)
+        else:
+            for start, length in ((0, before[axis]), (before[axis] + size, after[axis])):
+                if length != 0:
+                    low.fill(inside.sliced(axis, start, length), fill)
+        inside = inside.sliced(axis, before[axis], size)
+    low.compute(Term.load(view), inside)
+    return whole
+
+
+def out_of_range(index: int, size: Dim, axis: int) -> str:
+    valid = f"[{-size}, {size - 1}]" if isinstance(size, int) else "of the input"
+    return f"index {index} is outside the range {valid} on axis {axis}"
 
 
 def view_rule(node: Node) -> Callable[[Lowering, Node], View] | None:

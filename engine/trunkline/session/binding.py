@@ -1,12 +1,13 @@
 """IOBinding: inputs and outputs named once, in buffers that the caller may own."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, Protocol
 
 import numpy as np
 
 from trunkline.errors import InvalidArgument
-from trunkline.session.devices import Device, device
+from trunkline.session.devices import Device, Host, device
 from trunkline.session.options import RunOptions
 from trunkline.session.values import ElementType, OrtValue, as_dtype, as_shape
 
@@ -93,6 +94,10 @@ class IOBinding:
         if not self._outputs:
             raise InvalidArgument("no output is bound")
         self._results = None
+        places = (target if isinstance(target, Device) else target.device for target in self._outputs.values())
+        if not all(isinstance(place, Host) for place in places):
+            run_options = copy(run_options) if run_options else RunOptions()
+            run_options.keeps_on_device = True
         values = session.run_with_ort_values(list(self._outputs), self._inputs, run_options)
         self._results = [_deliver(*bound, value) for bound, value in zip(self._outputs.items(), values)]
 

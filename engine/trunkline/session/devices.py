@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from trunkline.errors import InvalidArgument
+from trunkline.providers.interface import is_on_device
 
-_DLPACK_TYPES = {1: "cpu", 3: "cpu"}
+_DLPACK_TYPES = {1: "cpu", 2: "cuda", 3: "cpu"}
 """DLPack's numbers for devices; 3 is pinned host memory."""
-_KINDS = {"cpu": f"{__name__}:Host"}
+_KINDS = {"cpu": f"{__name__}:Host", "cuda": "trunkline.session.cuda_memory:CudaMemory"}
 """Named by text, so that a device's library is imported only when it is asked for."""
 
 
@@ -44,6 +45,9 @@ class Device(ABC):
     @abstractmethod
     def to_host(self, array: Any) -> np.ndarray: ...
 
+    def wait(self) -> None:  # noqa: B027
+        """Returns once the copies that this thread has begun are done."""
+
 
 class Host(Device):
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -70,6 +74,10 @@ def device(name: str = "cpu", index: int = 0) -> Device:
     if name not in _KINDS:
         raise InvalidArgument(f"unknown device type {name!r}; these are available: {list(_KINDS)}")
     return pkgutil.resolve_name(_KINDS[name])(name, index)
+
+
+def device_of(value: Any) -> Device:
+    return device("cuda", value.device.id) if is_on_device(value) else device()
 
 
 def device_of_dlpack(number: int, index: int) -> Device:

@@ -7,6 +7,7 @@ import numpy as np
 
 from trunkline.errors import InvalidArgument
 from trunkline.graph.model import Port
+from trunkline.providers.interface import is_on_device
 from trunkline.session.values import OrtValue, as_tensor
 
 
@@ -25,7 +26,7 @@ def _checked(value: Any, port: Port) -> Any:
         value = value.on_host()
     if port.dtype is None:
         return value
-    array = _as_array(value, port)
+    array = value if is_on_device(value) else _as_array(value, port)
     if array.dtype != port.dtype:
         raise InvalidArgument(f"input {port.name!r} must be {port.type}, but is {array.dtype.name}")
     # As in ONNX Runtime, an input declared without dimensions may have any.

@@ -107,6 +107,10 @@ class RunOptions:
         self.signal = Signal()
         self.threads = 0
         """At most this many threads work on the run; 0 leaves it to the session."""
+        self.priority = 0
+        """On a GPU, the kernels of a run with a higher number go first."""
+        self.keeps_on_device = False
+        """Set by a binding that wants outputs in a device's memory."""
         self.logid = ""
         self.log_severity_level = -1
         self.log_verbosity_level = 0

@@ -23,11 +23,13 @@ from trunkline.plan.program import Choice
 from trunkline.providers import Run
 from trunkline.providers.cpu.float_mode import denormals_flushed
 from trunkline.providers.cpu.pool import POOL
+from trunkline.providers.interface import is_on_device
 from trunkline.providers.run import Timing
 from trunkline.session import background, config, feeds
 from trunkline.session import providers as provider_registry
 from trunkline.session.batching import Batching, BatchingProof
 from trunkline.session.binding import IOBinding
+from trunkline.session.devices import device_of
 from trunkline.session.loading import Source, canonical_model
 from trunkline.session.options import RunOptions, SessionOptions
 from trunkline.session.profiling import KernelTime, Trace, kernel_times
@@ -116,6 +118,7 @@ class InferenceSession:
         if run_options is not None:
             threads = min(max(run_options.threads, 0) or run.threads, run.threads)
             run = Run(threads, run_options.signal, run.spinning, run_options.timings)
+            run.priority, run.keeps_on_device = run_options.priority, run_options.keeps_on_device
         if self._plain_runs and not (run_options and run_options.config):
             outputs = program.run(inputs, run, choice)
         else:
@@ -156,8 +159,12 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """Every run of a binding comes through here too."""
-        feed = {name: v.on_host() if isinstance(v, OrtValue) else v for name, v in input_dict_ort_values.items()}
-        return [OrtValue(value) for value in self.run(output_names, feed, run_options)]
+        reads_devices = any(provider.has_own_memory for provider in self._settings.providers)
+        feed = {
+            name: (value.data if reads_devices else value.on_host()) if isinstance(value, OrtValue) else value
+            for name, value in input_dict_ort_values.items()
+        }
+        return [OrtValue(value, device_of(value)) for value in self.run(output_names, feed, run_options)]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -217,6 +224,10 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {provider.name: provider.options for provider in self._providers}
 
+    def get_placements(self) -> list[provider_registry.Placement]:
+        """Where each operator runs, in order, in the plans made so far for the model's own outputs."""
+        return provider_registry.placements(step for plan in self._default.program.plans() for step in plan.steps)
+
     def get_session_options(self) -> SessionOptions:
         return self._options
 
@@ -227,7 +238,11 @@ class InferenceSession:
 
     @cached_property
     def _batching_proof(self) -> BatchingProof:
-        return BatchingProof(self._default.program.graph, self._default.ports, self._output_names)
+        program, ports, _ = self._default
+        packs = None if self._settings.optimise and self._settings.pack_tokens else False
+        if any(node.op == "PackedAttention" for plan in program.plans() for node in plan.specialised.graph.nodes):
+            packs = True
+        return BatchingProof(program.graph, ports, self._output_names, packs)
 
     @no_fork()
     def weight_usage(self) -> dict[str, int]:
@@ -279,6 +294,10 @@ def _unshared(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
         if isinstance(value, np.ndarray):
             flags = value.flags
             if id(value) in taken or not (flags.owndata and flags.writeable and flags.c_contiguous):
+                return value.copy()
+            taken.add(id(value))
+        elif is_on_device(value):
+            if id(value) in taken:
                 return value.copy()
             taken.add(id(value))
         return value

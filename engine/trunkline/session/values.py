@@ -88,6 +88,7 @@ class OrtValue:
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise InvalidArgument("the buffer is read-only")
         target[...] = source.to(self.device).data
+        self.device.wait()
 
     def to(self, where: Device) -> "OrtValue":
         if not self.is_tensor():

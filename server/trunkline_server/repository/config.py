@@ -145,6 +145,7 @@ class ModelConfig(_Section):
     queue_by_priority: dict[PositiveInt, QueueConfig] = {}
 
     providers: tuple[str, ...] = ()
+    provider_options: dict[str, dict[str, str | int]] = {}
     gpu: NonNegativeInt = 0
     session_config: dict[str, str] = {}
     shared_tensors: tuple[SharedTensors, ...] = ()

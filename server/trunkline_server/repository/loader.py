@@ -14,12 +14,11 @@ from trunkline_server.repository.errors import LoadError
 from trunkline_server.repository.files import Files, unchanged
 from trunkline_server.repository.graph_file import find_graph, open_graph
 from trunkline_server.repository.model import Graph, ServedModel
+from trunkline_server.repository.providers import provider_requests
 from trunkline_server.repository.text import TextAssets, TextInput, TextUnavailable, read_text_assets
 from trunkline_server.repository.warmup import warm_up
 from trunkline_server.request import TensorSpec
 from trunkline_server.scheduler import Scheduler
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 @dataclass
@@ -50,7 +49,7 @@ def load_version(recipe: Recipe, scheduler: Scheduler, default_providers: Sequen
     source, config, files, notes = recipe.source, recipe.config, recipe.files, recipe.notes
     if recipe.version not in source.versions:
         raise LoadError(f"the version policy asks for version {recipe.version}, which has no folder")
-    providers = _providers(config.providers or default_providers, config.gpu, notes)
+    providers = provider_requests(config, default_providers, notes)
     graph, text = _build(recipe, _options(config, scheduler.threads), providers)
 
     inputs = signature.configure_inputs(graph.inputs, config, notes)
@@ -122,10 +121,3 @@ def _options(config: ModelConfig, threads: int) -> Any:
     for key, value in (config.session_config | packing).items():
         options.add_session_config_entry(key, value)
     return options
-
-
-def _providers(wanted: Sequence[str], gpu: int, notes: list[str]) -> list:
-    available = rt.get_available_providers()
-    notes.extend(f"{name} is not available here, so it has no effect" for name in wanted if name not in available)
-    usable = [name for name in wanted or (CUDA, CPU) if name in available] or [CPU]
-    return [(name, {"device_id": gpu}) if name == CUDA else name for name in usable]

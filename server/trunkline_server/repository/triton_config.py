@@ -8,6 +8,7 @@ from google.protobuf import json_format, text_format
 from trunkline_server import protos
 from trunkline_server.repository.config import ModelConfig, validate_config
 from trunkline_server.repository.errors import LoadError
+from trunkline_server.repository.providers import why_no_gpu
 
 EXPORT_HINT = "export the model to ONNX; for pre- and post-processing, use a tokenizer model or a custom operator"
 
@@ -166,6 +167,9 @@ def _placement(groups: Any, notes: list[str]) -> dict[str, Any]:
     if len(gpus) > 1:
         notes.append(f"instance_group.gpus past the first has no effect: the model runs on GPU {gpus[0]}")
     kind = "KIND_GPU" if "KIND_GPU" in kinds else "KIND_CPU" if kinds == {"KIND_CPU"} else "KIND_AUTO"
+    if kind == "KIND_GPU" and why_no_gpu():
+        notes.append(f"instance_group.kind has no effect: {why_no_gpu()}")
+        kind = "KIND_CPU"
     return {"providers": _PROVIDERS.get(kind, []), "gpu": gpus[0] if gpus else 0}
 
 

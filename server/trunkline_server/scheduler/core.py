@@ -29,6 +29,9 @@ SWITCH_INTERVAL = 0.0005
 """An urgent request takes the GIL several times; beside a run that holds it, each wait is this long (default 5 ms)."""
 HANG_FACTOR = 20
 
+_FIRST_BULK_PRIORITY = 6
+"""GPUs have six priorities for their streams. From this one on, requests share the lowest."""
+
 
 class _Answer(asyncio.Future[list[Any]]):
     """Tells the scheduler of a cancellation at once. A done callback would cost every request a turn of the loop."""
@@ -127,7 +130,7 @@ class Scheduler:
             layout.rows,
             layout.merge_key(inputs),
             max_padding=route.max_padding,
-            may_inline=layout.predictable and route.warm,
+            may_inline=layout.predictable and route.warm and not lane.may_compile,
             lane=lane,
             route=route,
             level=level,
@@ -215,6 +218,7 @@ class Scheduler:
 
     def _open(self, batch: Batch, now: float) -> Execution:
         options = self._inline_options if batch.inline else rt.RunOptions()
+        options.priority = max(_FIRST_BULK_PRIORITY - batch.flow.priority, 0)
         execution = self._executions[batch] = Execution(batch, options)
         execution.lane.outstanding += 1
         for piece in batch.pieces:

@@ -42,6 +42,8 @@ class Lane:
     def __init__(self, session: Session, policy: QueuePolicy, stats: ModelStats) -> None:
         self.session = session
         self.padded_runs = PaddedRuns(session) if isinstance(session, rt.InferenceSession) else None
+        self.may_compile = isinstance(session, rt.InferenceSession) and len(session.get_providers()) > 1
+        """Providers other than the CPU's may compile for a new shape, which must not hold up the event loop."""
         self.policy = policy
         self.stats = stats
         self.retiring = False

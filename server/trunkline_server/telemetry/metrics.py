@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.registry import Collector
 
 from trunkline_server.telemetry import families
+from trunkline_server.telemetry.gpus import gpu_families
 from trunkline_server.telemetry.sharing import ModelId, Sharing, measure_sharing
 from trunkline_server.telemetry.stats import SECONDS_BOUNDS, ModelStats, WeightUsage
 
@@ -79,6 +80,7 @@ class Metrics(Collector):
         yield from families.level_families(models)
         yield from families.memory_families(self.sharing())
         yield from families.host_families()
+        yield from gpu_families()
 
     def render(self) -> bytes:
         return generate_latest(self.registry)

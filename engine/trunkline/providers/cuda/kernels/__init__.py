@@ -1,0 +1,1 @@
+"""Each function here writes one kind of kernel into a `Kernel`."""

@@ -21,6 +21,7 @@ SPREAD_COST = 0.0005
 
 _DECAY = 0.9
 _OUTLIER = 4
+_QUICK_RUNS_PER_FIT = 16
 
 
 class CostModel:
@@ -36,7 +37,7 @@ class CostModel:
         self.quick_bytes = -1
         """The size up to which a run is known to end within `INLINE_SECONDS`."""
         self._weight = self._mean_size = self._mean_cost = self._variance = self._covariance = 0.0
-        self._slow_streak = 0
+        self._slow_streak = self._quick_runs = 0
 
     def estimate(self, size: float, runs: float = 1.0) -> float:
         return runs * self.fixed + self.rate * size
@@ -58,6 +59,11 @@ class CostModel:
         return max(1, min(limit, round(math.sqrt(self.estimate(size) / SPREAD_COST))))
 
     def observe(self, size: int, seconds: float, threads: int) -> None:
+        if seconds * threads < INLINE_SECONDS and size <= self.quick_bytes and size <= self.largest:
+            # Fitting takes as long as such a run, which says little that is new.
+            self._slow_streak, self._quick_runs = 0, self._quick_runs + 1
+            if self._quick_runs % _QUICK_RUNS_PER_FIT:
+                return
         self._observe_quickness(size, seconds, threads)
         cost = max(seconds * threads, 1e-7)
         if self._weight and size <= self.largest:

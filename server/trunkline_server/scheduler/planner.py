@@ -90,6 +90,8 @@ class Planner:
         self._advance(now)
         plan = Plan()
         chosen: set[Batch] = set()
+        if len(self.flows) == 1 and not self.batches and self._start_inline(next(iter(self.flows)), chosen, plan):
+            return plan  # nothing to rank, which would take longer than such a run
         free = self.threads
         for level in sorted(self._active.values(), key=lambda level: (not level.promoted, level.priority)):
             free = self._plan_level(level, free, chosen, plan)
@@ -184,10 +186,12 @@ class Planner:
             self._charge(self._active[priority], share)
 
     def _charge(self, level: Level, share: float) -> None:
-        level.clock = max(level.clock, min(flow.service for flow in level.flows))
+        level.clock = max(level.clock, min([flow.service for flow in level.flows]))
         # A turn ends at the next plan, a little late; the excess is a debt, which keeps the share exact.
         level.credit = level.credit - share if level.promoted else max(0.0, level.credit - share)
         level.promoted = level.promoted and level.credit > 0
+        if len(self._active) == 1:
+            return
         lower = [other for other in self._active.values() if other.priority > level.priority]
         for other in lower:
             other.credit = min(other.credit + self._credit_rate * share / len(lower), 2 * QUANTUM)

@@ -102,19 +102,19 @@ def _unroll(
         raise ValueError(f"sequence_lens must lie between 0 and {length}")
     y = np.zeros((length, batch, directions, hidden), gates.dtype, like=gates)
     last = [np.zeros((directions, batch, hidden), gates.dtype, like=gates) for _ in initial]
+    rows = np.arange(batch, like=gates)
     for direction, backward in enumerate(backwards):
-        rows = np.flatnonzero(ends)
-        states = tuple((zero if given is None else given)[direction, rows] for given, zero in zip(initial, last))
-        begun = 0
-        for end in np.unique(ends[rows]).tolist():  # rows leave the batch as their sequences end
-            for step in range(begun, end):
-                times = ends[rows] - 1 - step if backward else step
-                states = cell(direction, gates[times, rows, direction], states)
-                y[times, rows, direction] = states[0]
+        states = tuple((zero if given is None else given)[direction] for given, zero in zip(initial, last))
+        for step in range(int(ends.max(initial=0))):
+            # A row that has ended stays, as zeros. With 8-bit weights its last state still counts toward one scale.
+            going, ending = (step < ends)[:, None], step == ends - 1
+            times = np.where(step < ends, ends - 1 - step, step) if backward else step
+            states = tuple(
+                np.where(going, state, 0) for state in cell(direction, gates[times, rows, direction], states)
+            )
+            y[times, rows, direction] = states[0]
             for result, state in zip(last, states):
-                result[direction, rows] = state
-            going = ends[rows] > end
-            begun, rows, states = end, rows[going], tuple(state[going] for state in states)
+                result[direction, ending] = state[ending]
     return (y, *last)
 
 

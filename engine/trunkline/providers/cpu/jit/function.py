@@ -19,19 +19,28 @@ class Variable:
 
     def __init__(self, function: "Function", initial: Val) -> None:
         self._function, self._dtype, self._lanes = function, initial.dtype, initial.lanes
-        self._cell = function.stack(llvm_type(initial.dtype, initial.lanes))
+        # LLVM carries a vector round a loop one element at a time unless its length is a power of two.
+        self._piece = piece if (piece := self._lanes & -self._lanes) >= 4 else self._lanes
+        self._cells = [function.stack(llvm_type(self._dtype, self._piece)) for _ in range(self._lanes // self._piece)]
         self.value = initial
 
     @property
     def value(self) -> Val:
-        loaded = self._function.assign(f"load {llvm_type(self._dtype, self._lanes)}, ptr {self._cell}")
-        return Val(self._function, self._dtype, self._lanes, loaded)
+        f, type = self._function, llvm_type(self._dtype, self._piece)
+        whole, *rest = (Val(f, self._dtype, self._piece, f.assign(f"load {type}, ptr {cell}")) for cell in self._cells)
+        for piece in rest:
+            as_long = piece.shuffle([lane % self._piece for lane in range(whole.lanes)])
+            whole = whole.shuffle(range(whole.lanes + self._piece), as_long)
+        return whole
 
     @value.setter
     def value(self, new: Scalar) -> None:
         new = self._function.const(new, self._dtype)
         assert new.dtype == self._dtype, f"{new.dtype} assigned to {self._dtype}"
-        self._function.emit(f"store {new.splat(self._lanes)}, ptr {self._cell}")
+        new = new.splat(self._lanes)
+        for start, cell in zip(range(0, self._lanes, self._piece), self._cells):
+            piece = new if self._piece == self._lanes else new.shuffle(range(start, start + self._piece))
+            self._function.emit(f"store {piece}, ptr {cell}")
 
 
 class Function:
@@ -105,6 +114,10 @@ class Function:
     def leave(self, result: Scalar = 0) -> None:
         self.emit(f"ret {self.const(result)}")
         self.emit(f"{self._label()}:")
+
+    def in_order(self) -> None:
+        """No load or store moves past this point, so LLVM holds no more values than there are registers."""
+        self.emit('fence syncscope("singlethread") seq_cst')
 
     def relax(self) -> None:
         """Tells the processor that this loop only waits."""

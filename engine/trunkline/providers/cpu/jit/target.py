@@ -1,7 +1,8 @@
 """The processors that code is generated for. Kernels ask for widths and counts, never for an instruction set."""
 
+import ctypes
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -39,6 +40,14 @@ TARGETS = {
 }
 """Best first, each with the least that it needs."""
 
+BYTE_DOT_TARGETS = {
+    name: replace(TARGETS[base], name=name, features=f"{TARGETS[base].features},+{name}")
+    for name, base in (("avx512vnni", "avx512"), ("avxvnni", "avx2"), ("dotprod", "neon"))
+}
+"""The same with an instruction that sums products of bytes. They differ only in 8-bit products."""
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+
 
 def current_target() -> Target:
     """The host, or the lesser target that `TRUNKLINE_CPU_TARGET` names."""
@@ -46,23 +55,30 @@ def current_target() -> Target:
 
 
 @cache
-def runnable_targets() -> list[Target]:
+def _host_features() -> dict[str, bool]:
+    present = dict(llvm.get_host_cpu_features())
+    if llvm.get_process_triple().startswith("aarch64") and "linux" in llvm.get_process_triple():
+        present["dotprod"] = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)  # LLVM does not look for it
+    return present
+
+
+@cache
+def runnable_targets(byte_dots: bool = False) -> list[Target]:
     arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
-    present = llvm.get_host_cpu_features()
+    present = _host_features() | {"neon": arm}
     return [
         target
-        for target in TARGETS.values()
-        if target.is_x86 != arm and (arm or all(present.get(feature[1:]) for feature in target.features.split(",")))
+        for target in (TARGETS | (BYTE_DOT_TARGETS if byte_dots else {})).values()
+        if target.is_x86 != arm and all(present.get(feature[1:]) for feature in target.features.split(","))
     ]
 
 
 @cache
 def _chosen(name: str) -> Target:
-    runnable = {target.name: target for target in runnable_targets()}
+    runnable = {target.name: target for target in runnable_targets(byte_dots=True)}
     if name and name not in runnable:
         raise Fail(f"TRUNKLINE_CPU_TARGET is {name!r}, but this processor runs only {list(runnable)}")
     base = runnable[name] if name else runnable_targets()[0]
-    cpu, features = (
-        (base.cpu, base.features) if name else (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-    )
+    host = ",".join(f"{'+' if present else '-'}{feature}" for feature, present in sorted(_host_features().items()))
+    cpu, features = (base.cpu, base.features) if name else (llvm.get_host_cpu_name(), host)
     return Target(base.name, llvm.get_process_triple(), cpu, features, base.lanes, base.registers)

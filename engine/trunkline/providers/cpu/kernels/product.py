@@ -5,26 +5,37 @@ pixels and depth is the window, so nothing is ever unfolded in memory.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from trunkline.graph.dims import product as size_of
 from trunkline.providers.cpu.jit import I64, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.cpu.kernels.elements import evaluate
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, subroutines
+from trunkline.providers.cpu.kernels.epilogue import Epilogue
+from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, subroutines
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
-_LINE_BYTES = 64
 _ROW_BLOCK_BYTES = 160 << 10
 _FEWEST_ROWS, _MOST_ROWS = 48, 144
 
+TileChoice: TypeAlias = tuple[Pointer, Callable[[Val, Val], Sequence[Val | Pointer]]]
+"""The register tile's address for each number of rows, and its further arguments for a panel and a strip."""
+Tiles: TypeAlias = Callable[[Kernel, Rows, int, Callable[[View], Pointer]], TileChoice]
+"""Prepares a block of rows for panels of some width. The last argument finds the block's batch in a view."""
 
-def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View) -> None:
-    """`panels` is [batch..., panel, depth, width]. `out` and the epilogue's operands are [batch..., rows..., column]."""
+
+def float_tiles(k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> TileChoice:
+    return k.constants(
+        subroutines(k.target, rows.start.dtype, width, rows.step == 1, rows.height)
+    ), lambda panel, strip: ()
+
+
+def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: Tiles = float_tiles) -> None:
+    """`panels` is [batch..., panel, depth, width]; `out` and the epilogue's views are [batch..., rows..., column]."""
     batch_axes, (panel_count, depth, width) = range(panels.rank - 3), panels.shape[-3:]
-    row_axes, columns, width = range(len(batch_axes), out.rank - 1), out.shape[-1], int(width)
+    row_axes, width = range(len(batch_axes), out.rank - 1), int(width)
     batches, rows = size_of(out.shape[: len(batch_axes)]), size_of(out.shape[len(batch_axes) : -1])
-    line_bytes = width * a.dtype.itemsize
+    line_bytes = width * panels.dtype.itemsize
     row_block, row_blocks, panel_block, panel_blocks, threads = k.tiling(
         _tiling, 5, batches, rows, panel_count, depth, line_bytes
     )
@@ -52,23 +63,17 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View) -> None
     a_start, b_start = origin(a), origin(panels)
     row_offsets = _offsets(k, merged(row_axes, [a]), first_row, last_row, k.scratch(I64, row_block))
     run_offsets = _offsets(k, runs, k.const(0), k.size(run_count), k.scratch(I64, run_count))
-    tile_for = k.constants(subroutines(k.target, a.dtype, width, run.strides[0] == 1))
-    operands = {term: (rows_of(view), k.stride(view.strides[-1])) for term, view in epilogue.loads.items()}
-    out_row, out_stride = rows_of(out), k.stride(out.strides[-1])
-    streamed = [
-        out_row,
-        *(
-            operands[t][0]
-            for t, v in epilogue.loads.items()
-            if v.strides[-1] == 1 and any(s != 0 for s in v.strides[:-1])
-        ),
-    ]
-    sums = k.array(a.dtype, ROWS * width)
+    block = Rows(a_start, row_offsets, run_offsets, run_count, run.size, run.strides[0], row_count, row_block)
+    tile_for, further_arguments = tiles(k, block, width, origin)
+    finish = Epilogue(k, epilogue, out)
+    row_in = {view: rows_of(view) for view in finish.views}
+    sums = k.array(panels.dtype, ROWS * width)
 
     # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.
     panel_size, strips = k.size(depth) * width, (row_count + (ROWS - 1)) // ROWS
     prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + strips - 1) // strips
-    strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run.size) // UNROLL)
+    run_lines = run.size // (panels.dtype.itemsize // a.dtype.itemsize)
+    strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run_lines) // UNROLL)
     with k.loop(first_panel, last_panel) as panel:
         # After its last panel, a thread most likely gets the tile that lies one round of all threads ahead.
         ahead = (
@@ -81,23 +86,16 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View) -> None
             top = strip * ROWS
             height = (row_count - top).at_most(ROWS)
             with k.loop(top, top + height) as row:
-                for row_of in streamed:
-                    for line in range(0, width, _LINE_BYTES // a.dtype.itemsize):
-                        (row_of(row) + first_column + line).prefetch()
+                finish.prefetch(lambda view: row_in[view](row), first_column, width)
             k.call(
                 tile_for[height],
-                *(a_start, row_offsets + top, run_offsets, k.size(run_count), k.size(run.size), k.size(run.strides[0])),
-                *(b_start + panel * panel_size, sums),
+                *block.arguments(k, top),
+                *(k.size(block.step), b_start + panel * panel_size, sums),
                 *((b_start + ahead * panel_size).address() + strip * strip_bytes, prefetch_step),
+                *further_arguments(panel, strip),
             )
-            for column, lanes in k.spans(first_column, (first_column + width).at_most(k.size(columns)), columns, width):
-                with k.loop(0, height) as row:
-                    loaded = {
-                        t: (at(top + row) + column * step).load(lanes, step) for t, (at, step) in operands.items()
-                    }
-                    total = (sums + row * width + (column - first_column)).load(lanes)
-                    result = evaluate(k, epilogue, loaded, lambda _, total=total: total)[epilogue]  # type: ignore[misc]
-                    (out_row(top + row) + column * out_stride).store(result.splat(lanes), out_stride)
+            with k.loop(0, height) as row:
+                finish.store(sums + row * width, lambda view: row_in[view](top + row), first_column, width)
 
 
 def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Pointer) -> Pointer:
@@ -108,7 +106,7 @@ def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Poin
 
 
 def _tiling(threads: int, batches: int, rows: int, panels: int, depth: int, line_bytes: int) -> tuple[int, ...]:
-    """(rows in a block, row blocks, panels in a block, panel blocks, threads). A block of rows stays in the L2 cache."""
+    """(rows in a block, such blocks, panels in a block, such blocks, threads). A block of rows stays in L2."""
     row_cost = depth + 16  # a register tile's row takes about a cycle for each step of depth
     per_tile, _ = blocks(threads, batches * rows * panels, row_cost)
     most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _FEWEST_ROWS), _MOST_ROWS)

@@ -2,15 +2,37 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from trunkline.graph import Dim
 from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val, Variable, load
+from trunkline.providers.cpu.kernel import Kernel
 
 ROWS = 6
 UNROLL = 4
 PREFETCHES = 2
 """Lines requested in each unrolled round."""
+
+
+class Rows(NamedTuple):
+    """A block of the left operand. Row `r` is `runs` runs, of which run `i` starts at `offsets[r] + run_offsets[i]`."""
+
+    start: Pointer
+    offsets: Pointer
+    run_offsets: Pointer
+    runs: Dim
+    run_length: Dim
+    step: Dim
+    count: Val
+    most: Dim
+    height: int = ROWS
+    """The rows in a strip."""
+
+    def arguments(self, k: Kernel, first: Val | int) -> tuple[Val | Pointer, ...]:
+        """What every register tile takes first, for the strip that begins at this row."""
+        return self.start, self.offsets + first, self.run_offsets, k.size(self.runs), k.size(self.run_length)
 
 
 def panel_width(target: Target, dtype: np.dtype, columns: int | None = None) -> int:
@@ -30,7 +52,7 @@ def accumulate(
     depth: Val,
     prefetch: tuple[Variable, Val] | None = None,
 ) -> None:
-    """sums[r] += rows[r][d * row_step] * panel[d, :] for each d below `depth`. `prefetch` is an address and its step."""
+    """sums[r] += rows[r][d * row_step] * panel[d, :] for each d below `depth`. `prefetch` is (address, step)."""
     width, unrolled = sums[0].value.lanes, depth - depth % UNROLL
     for start, stop, count in ((0, unrolled, UNROLL), (unrolled, depth, 1)):
         with f.loop(start, stop, count) as d:
@@ -45,9 +67,9 @@ def accumulate(
 
 
 @cache
-def subroutines(target: Target, dtype: np.dtype, width: int, unit_step: bool) -> np.ndarray:
-    """The address of `register_tile` for each number of rows. All products share them, which keeps compilation short."""
-    return np.array([0, *(load(register_tile(target, dtype, rows, width, unit_step)) for rows in range(1, ROWS + 1))])
+def subroutines(target: Target, dtype: np.dtype, width: int, unit_step: bool, height: int = ROWS) -> np.ndarray:
+    """The address of `register_tile` for each number of rows. Products share them, so compiling is quick."""
+    return np.array([0, *(load(register_tile(target, dtype, rows, width, unit_step)) for rows in range(1, height + 1))])
 
 
 def register_tile(target: Target, dtype: np.dtype, rows: int, width: int, unit_step: bool) -> Function:

@@ -14,22 +14,21 @@ from trunkline.weights import allocate, derive
 
 
 def packed(low: CpuLowering, b: View, batch_rank: int) -> View:
-    """[batch..., depth..., column] as [batch..., panel, depth, width]. A constant is packed now, once for the process."""
+    """[batch..., depth..., column] as [batch..., panel, depth, width]. A constant is packed once, at load."""
     batch, depth, columns = b.shape[:batch_rank], product(b.shape[batch_rank:-1]), b.shape[-1]
     width = panel_width(low.target, b.dtype, columns if isinstance(columns, int) else None)
     source = b.buffer.weight
     if source is None or symbols_in((*b.shape, b.offset)):
         panels = View.new(b.dtype, (*batch, ceil_div(columns, width), depth, width))
         matrix = low.reshaped(b, (*batch, depth, columns))
-        with low.kernel() as k:
-            pack(k, matrix, panels)
+        low.launch(pack, matrix, panels)
         return panels
     transform = f"panels {width} {batch_rank} {b.shape} {b.strides} {b.offset}"
     panels_weight = derive(transform, [source], lambda: panels_of(b.over(source.array), batch_rank, width))
     if b.is_whole_buffer:
         # The view is cut loose from the source, which must not be kept alive by its own recipe.
         layout = View(Buffer(b.buffer.nbytes), b.dtype, b.shape, b.strides)
-        source.give_way_to(panels_weight, partial(_unpacked, layout, source.shape))
+        source.give_way_to(panels_weight, partial(unpacked, layout, source.shape))
     return View.of(panels_weight)
 
 
@@ -44,7 +43,7 @@ def panels_of(b: np.ndarray, batch_rank: int, width: int) -> np.ndarray:
     return panels
 
 
-def _unpacked(layout: View, shape: tuple[int, ...], panels: np.ndarray) -> np.ndarray:
+def unpacked(layout: View, shape: tuple[int, ...], panels: np.ndarray) -> np.ndarray:
     source = np.empty(shape, panels.dtype)
     target = layout.over(source)
     side_by_side = panels.swapaxes(-2, -3).reshape(*panels.shape[:-3], panels.shape[-2], -1)

@@ -1,0 +1,115 @@
+"""Turns float operators between DequantizeLinear and QuantizeLinear into the integer operators that they stand for."""
+
+import numpy as np
+
+from trunkline.graph import Node, Value
+from trunkline.ops.builder import Builder
+from trunkline.ops.quantize import quantization_axis, requantized, single
+from trunkline.ops.reshaping import permutation
+from trunkline.passes.algebra import scalar_of
+from trunkline.passes.integers import is_plain_quantization
+from trunkline.passes.rewrite import Rules
+from trunkline.passes.views import reshape, same_op
+
+RULES = Rules()
+WEIGHT_RULES = Rules()
+"""For the canonical graph, which then holds each weight only as its product reads it."""
+
+
+def _dequantization(value: Value, dtypes: tuple[type, ...] = (np.uint8, np.int8)) -> Node | None:
+    node = value.made_by("DequantizeLinear")
+    return node if node and is_plain_quantization(node) and node.input(0).dtype in dtypes else None
+
+
+def _lone_scale(node: Node) -> float | None:
+    """A scale that keeps order, and by which every 8-bit value survives the round trip."""
+    scale = scalar_of(node.input(1))
+    return scale if scale is not None and 1e-30 < scale < 1e30 else None
+
+
+def _zero_point(node: Node) -> float | None:
+    given = node.optional(2)
+    return scalar_of(given) if given else 0
+
+
+@WEIGHT_RULES.on("Transpose")
+def transpose_before_dequantizing(g: Builder, node: Node) -> Value | None:
+    if not (source := _dequantization(node.input(0))) or not source.input(0).weight:
+        return None
+    axis = permutation(node).index(quantization_axis(source) or 0)
+    return g.op("DequantizeLinear", same_op(g, node, source.inputs[:1]), *source.inputs[1:], axis=axis)
+
+
+@RULES.on("Gather", "MaxPool", "Reshape", "Slice", "Transpose")
+def move_before_dequantizing(g: Builder, node: Node) -> Value | None:
+    source = _dequantization(node.input(0))
+    if not source or not _lone_scale(source) or len(node.types) > 1:
+        return None
+    return same_op(g, source, [same_op(g, node, [source.input(0), *node.inputs[1:]]), *source.inputs[1:]])
+
+
+@RULES.on("QuantizeLinear")
+def round_trip(g: Builder, node: Node) -> Value | None:
+    source = _dequantization(node.input(0))
+    if not source or not is_plain_quantization(node) or source.input(0).dtype != node.output.dtype:
+        return None
+    before, after = ((_lone_scale(each), _zero_point(each)) for each in (source, node))
+    return source.input(0) if before == after and None not in before else None
+
+
+@RULES.on("Conv", "MatMul")
+def integer_product(g: Builder, node: Node) -> Value | None:
+    x, w, is_conv = _dequantization(node.input(0)), _dequantization(node.input(1)), node.op == "Conv"
+    if not (x and w and w.input(0).weight) or quantization_axis(x) is not None or not (is_conv or w.output.rank == 2):
+        return None
+    depth = w.output.size // w.output.shape[0 if is_conv else 1]
+    if quantization_axis(w) not in (None, 0 if is_conv else 1) or int(depth) * 255**2 >= 2**31:
+        return None
+
+    def by_channel(value: Value) -> Value:
+        return reshape(g, value, (value.size, *[1] * (node.output.rank - 2))) if is_conv else value
+
+    sums = g.op(f"{node.op}Integer", x.input(0), w.input(0), x.optional(2), w.optional(2), **node.attrs)
+    factor = by_channel(g.op("Mul", single(g, x.input(1)), single(g, w.input(1))))
+    if (bias := node.optional(2)) and (whole := _whole_bias(bias, factor, depth)):
+        sums, bias = g.op("Add", sums, by_channel(whole)), None
+    y = g.op("Mul", g.cast(sums, np.float32), factor)
+    return g.op("Add", y, by_channel(bias)) if bias else y
+
+
+def _whole_bias(bias: Value, factor: Value, depth: int) -> Value | None:
+    """The bias as integers, if it was quantised with the scale of the sums and cannot make them overflow."""
+    source = _dequantization(bias, (np.int32,))
+    if not source or bias.rank != 1 or not all(value.weight for value in (factor, *source.operands)):
+        return None
+    whole, scale, *zero_point = (value.array.ravel() for value in source.operands)
+    fits = np.abs(whole.astype(np.int64)).max(initial=0) + depth * 255**2 < 2**31
+    same_scale = factor.size in (1, whole.size) and np.allclose(scale, factor.array.ravel(), rtol=1e-6, atol=0)
+    return source.input(0) if fits and same_scale and not np.any(zero_point) else None
+
+
+def _scaled_sums(y: Value) -> tuple[Value, Value] | None:
+    """(sums, factor), if `y` is what `integer_product` made."""
+    if not y.made_by("Mul") or not (cast := y.node.input(0).made_by("Cast")) or not y.node.input(1).weight:
+        return None
+    sums = cast.input(0)
+    unbiased = sums.node.input(0) if sums.made_by("Add") else sums
+    return (sums, y.node.input(1)) if unbiased.made_by("ConvInteger", "MatMulInteger") else None
+
+
+@RULES.on("Add")
+def bias_in_integers(g: Builder, node: Node) -> Value | None:
+    y, bias = node.operands
+    if not (found := _scaled_sums(y)) or not (product := found[0].made_by("MatMulInteger")) or found[1].rank > 1:
+        return None
+    whole = _whole_bias(bias, found[1], int(product.input(0).shape[-1]))
+    return whole and g.op("Mul", g.cast(g.op("Add", found[0], whole), y.dtype), found[1])
+
+
+@RULES.on("QuantizeLinear")
+def one_factor(g: Builder, node: Node) -> Value | None:
+    found, scale = _scaled_sums(node.input(0)), _lone_scale(node)
+    if not found or scale in (None, 1) or not is_plain_quantization(node):
+        return None
+    factor = g.op("Div", found[1], single(g, node.input(1)))
+    return requantized(g, found[0], factor, node.optional(2) or g.constant(0, node.output.dtype))

@@ -1,0 +1,117 @@
+"""MatMulInteger and ConvInteger, in the form that `passes.integers` leaves them in."""
+
+from functools import partial
+
+import numpy as np
+
+from trunkline.graph import Node
+from trunkline.graph.dims import product as size_of
+from trunkline.ops.windows import window_of
+from trunkline.passes.fusion import Group
+from trunkline.providers.cpu.jit import I32, U8, Target
+from trunkline.providers.cpu.kernels.integer_tile import (
+    chunk_quads,
+    integer_product,
+    sums_in_16_bits,
+)
+from trunkline.providers.cpu.kernels.overflow import LIMIT_WORDS, QUAD, limits
+from trunkline.providers.cpu.kernels.register_tile import panel_width
+from trunkline.providers.cpu.lowering.packing import panels_of, unpacked
+from trunkline.providers.cpu.lowering.registry import CpuLowering, native
+from trunkline.providers.cpu.lowering.windows import (
+    by_group,
+    channels_last,
+    filters_by_group,
+    has_known_window,
+    windows,
+)
+from trunkline.providers.strided import Buffer, View, merged
+from trunkline.providers.terms import Term, expression
+from trunkline.weights import allocate, derive, intern
+
+
+@native("MatMulInteger", epilogue=True)
+def lower_matmul_integer(low: CpuLowering, group: Group) -> None:
+    node = group.anchor
+    assert node
+    a, weights = low.view(node.input(0)), low.view(node.input(1))
+    epilogue = expression(group, lambda value: low.view(value).broadcast(group.domain))
+    _multiply(low, node, a if a.strides[-1] == 1 else low.dense(a), weights, epilogue, low.new(group.output), 0)
+
+
+@native("ConvInteger", when=has_known_window, epilogue=True)
+def lower_conv_integer(low: CpuLowering, group: Group) -> None:
+    node = group.anchor
+    assert node
+    x, groups, order = low.view(node.input(0)), node.attrs["group"], channels_last(node.output.rank)
+    patches = windows(low, x if x.strides[1] != 0 else low.dense(x, order), window_of(node), _zero_point(low, node))
+    out = low.new(group.output, order)
+    epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape), groups))
+    weights = filters_by_group(low.view(node.input(1)), groups)
+    _multiply(low, node, by_group(patches, groups), weights, epilogue, by_group(out, groups), 1)
+
+
+def _zero_point(low: CpuLowering, node: Node) -> View:
+    given = node.optional(2)
+    return low.view(given).restrided((), ()) if given else View.of(intern(np.zeros((), U8)))
+
+
+def _multiply(low: CpuLowering, node: Node, a: View, b: View, epilogue: Term, out: View, batch_rank: int) -> None:
+    a = a.restrided((*a.shape[:-1], b.shape[-2]), a.strides)  # a named size is known to be this constant
+    run = merged(range(out.rank - 1, a.rank), [a])[-1]
+    panels = _packed(b, batch_rank, panel_width(low.target, I32, int(b.shape[-1])))
+    chunks = summaries(low.target, panels, int(run.size) // QUAD)
+    low.launch(integer_product, a, _zero_point(low, node), panels, chunks, epilogue, out)
+
+
+def _packed(b: View, batch_rank: int, width: int) -> View:
+    """[batch..., depth..., column] as quads [batch..., panel, depth / 4, width]."""
+    source = b.buffer.weight
+    assert source
+    transform = f"quads {width} {batch_rank} {b.shape} {b.strides}"
+    panels = derive(transform, [source], lambda: quad_panels(b.over(source.array), batch_rank, width))
+    layout = View(Buffer(b.buffer.nbytes), b.dtype, b.shape, b.strides)
+    source.give_way_to(panels, partial(_unpacked, layout, source.shape))
+    return View.of(panels)
+
+
+def quad_panels(b: np.ndarray, batch_rank: int, width: int) -> np.ndarray:
+    """Unsigned weights are stored less 128."""
+    matrix = b.reshape(*b.shape[:batch_rank], -1, QUAD, b.shape[-1]).view(U8)
+    quads = np.zeros((*matrix.shape[:-2], b.shape[-1]), np.uint32)
+    for byte in range(QUAD):
+        quads |= matrix[..., byte, :].astype(np.uint32) << 8 * byte
+    return panels_of((quads ^ 0x80808080 if b.dtype == U8 else quads).view(I32), batch_rank, width)
+
+
+def _unpacked(layout: View, shape: tuple[int, ...], panels: np.ndarray) -> np.ndarray:
+    return unpacked(layout, shape, from_quads(panels, layout.dtype))
+
+
+def from_quads(panels: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """[..., depth / 4, width] as [..., depth, width]."""
+    *outer, quads, width = panels.shape
+    signed = panels.view(U8).reshape(*outer, quads, width, QUAD).swapaxes(-1, -2).reshape(*outer, -1, width)
+    return signed ^ 0x80 if dtype == U8 else signed.view(dtype)
+
+
+def summaries(target: Target, panels: View, run_quads: int) -> View:
+    """[batch..., panel, chunk, word], for rows that come in runs of `run_quads`."""
+    source, chunk, with_limits = panels.buffer.weight, chunk_quads(target), sums_in_16_bits(target)
+    assert source
+
+    def make() -> np.ndarray:
+        *outer, quads, width = source.shape
+        runs, chunks = quads // run_quads, -(-run_quads // chunk)
+        result = allocate((size_of(outer), runs * chunks, width + LIMIT_WORDS), I32)
+        padded = np.zeros((runs, chunks * chunk, width), I32)
+        for words, panel in zip(result, source.array.reshape(-1, runs, run_quads, width)):
+            padded[:, :run_quads] = panel
+            weights = padded.view(np.int8).reshape(runs * chunks, chunk, -1)
+            even, odd = weights[..., 0::2].astype(np.int16), weights[..., 1::2].astype(np.int16)
+            words[:, :width] = (even + odd).sum(1, np.int16).view(I32)
+            if with_limits:
+                words[:, width:] = limits(even, odd).view(I32)
+        return result.reshape(*outer, *result.shape[1:])
+
+    return View.of(derive(f"summaries {run_quads} {chunk} {with_limits}", [source], make))

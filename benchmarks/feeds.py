@@ -62,3 +62,51 @@ def rows(rng: np.random.Generator, batch: int) -> Feed:
     features, _ = training_table()
     jitter = 0.1 * rng.standard_normal((batch, FEATURES), np.float32)
     return {"X": features[rng.integers(TRAINING_ROWS, size=batch)] + jitter}
+
+
+def _state(rng: np.random.Generator, side: str, layers: int, shape: tuple[int, ...]) -> Feed:
+    names = (f"past_key_values.{layer}.{side}.{part}" for layer in range(layers) for part in ("key", "value"))
+    return {name: rng.standard_normal(shape, np.float32) for name in names}
+
+
+def gpt2_step(rng: np.random.Generator, batch: int, *, length: int = 1, past: int = 0) -> Feed:
+    """`length` new tokens after `past` earlier ones."""
+    return {
+        "input_ids": rng.integers(50_257, size=(batch, length)),
+        "attention_mask": np.ones((batch, past + length), np.int64),
+        "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+    } | _state(rng, "decoder", 6, (batch, 12, past, 64))
+
+
+def _decoder_step(
+    rng: np.random.Generator, batch: int, length: int, past: int, source: int, layers: int, heads: int
+) -> Feed:
+    feed = {
+        "input_ids": rng.integers(3, 30_000, (batch, length)),
+        "encoder_hidden_states": 0.2 * rng.standard_normal((batch, source, heads * 64), np.float32),
+    }
+    for side, count in {"decoder": past, "encoder": source}.items() if past else ():
+        feed |= _state(rng, side, layers, (batch, heads, count, 64))
+    return feed
+
+
+def t5_step(rng: np.random.Generator, batch: int, *, length: int = 1, past: int = 0, source: int = 64) -> Feed:
+    mask = np.ones((batch, source), np.int64)
+    return _decoder_step(rng, batch, length, past, source, layers=6, heads=8) | {"encoder_attention_mask": mask}
+
+
+def whisper_step(rng: np.random.Generator, batch: int, *, length: int = 1, past: int = 0) -> Feed:
+    return _decoder_step(rng, batch, length, past, 1500, layers=4, heads=6)
+
+
+def scenes(rng: np.random.Generator, batch: int, *, height: int = 480, width: int = 640) -> Feed:
+    return {"pixel_values": rng.standard_normal((batch, 3, height, width), np.float32)}
+
+
+def phonemes(rng: np.random.Generator, batch: int, *, length: int = 64) -> Feed:
+    """For a Piper voice, with both noise scales at zero so that the audio is repeatable."""
+    return {
+        "input": rng.integers(3, 130, (batch, length)),
+        "input_lengths": np.full(batch, length),
+        "scales": np.array([0, 1, 0], np.float32),
+    }

@@ -45,7 +45,8 @@ def _add(name: str, builder: str, make_feed: Callable[..., feeds.Feed], **argume
 
 def _add_exports(name: str, function: str, make_feed: Callable[..., feeds.Feed], **arguments: Any) -> None:
     for exporter in EXPORTERS:
-        _add(f"{name}-{exporter}", f"pytorch:{function}", make_feed, exporter=exporter, **arguments)
+        builder = function if ":" in function else f"pytorch:{function}"
+        _add(f"{name}-{exporter}", builder, make_feed, exporter=exporter, **arguments)
 
 
 _bert_text = functools.partial(feeds.text, token_types=True)
@@ -91,10 +92,56 @@ for _name, _form in {"resnet50-qdq": "QDQ", "resnet50-qoperator": "QOperator"}.i
 
 _add_exports("whisper-encoder", "whisper_encoder", feeds.spectrograms)
 _add_exports("wav2vec2", "wav2vec2", feeds.waveforms)
+_add_exports("detr", "detr", feeds.scenes)
+_add(
+    "piper",
+    "derived:download",
+    feeds.phonemes,
+    repository="rhasspy/piper-voices",
+    filename="en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+)
+
+_add_exports("gpt2", "decoders:gpt2", feeds.gpt2_step)
+_add_exports("t5-encoder", "decoders:t5_encoder", feeds.text)
+for _name, _step in {"t5": feeds.t5_step, "whisper": feeds.whisper_step}.items():
+    _add_exports(f"{_name}-first", f"decoders:{_name}_decoder", _step, past=0)
+    _add_exports(f"{_name}-next", f"decoders:{_name}_decoder", functools.partial(_step, past=32), past=5)
 
 for _name in ("lstm", "gru"):
     _add_exports(_name, "recurrent", feeds.sequences, cell=_name.upper())
     _add(f"{_name}-int8", "derived:quantise_dynamically", feeds.sequences, source=f"{_name}-script")
+
+
+def _add_variant(suffix: str, function: str, source: str, **arguments: Any) -> None:
+    _add(f"{source}-{suffix}", f"derived:{function}", MODELS[source].make_feed, source=source, **arguments)
+
+
+def exports(*names: str) -> list[str]:
+    return [f"{name}-{exporter}" for name in names for exporter in EXPORTERS]
+
+
+# By the rules that ONNX Runtime's transformer optimiser applies to them.
+_TRANSFORMERS = {
+    "bert": exports("family0", "distilbert", "wav2vec2", "detr"),
+    "gpt2": exports("gpt2"),
+    "t5": exports("t5-encoder", "t5-first", "t5-next"),
+    "vit": exports("vit"),
+    "bart": exports("whisper-encoder", "whisper-first", "whisper-next"),
+}
+PRETRAINED = [*itertools.chain(*_TRANSFORMERS.values()), "piper"]
+"""Real weights in each kind of architecture. Each has variants, named by a suffix, from ONNX Runtime's tools."""
+
+for _architecture, _names in _TRANSFORMERS.items():
+    for _name in _names:
+        _add_variant("fused", "fuse_transformer", _name, architecture=_architecture)
+for _name in PRETRAINED:
+    _add_variant("optimised", "optimise", _name)
+    _add_variant("int8", "quantise_dynamically", _name)
+for _name in exports("family0", "gpt2"):
+    _add_variant("fp16", "halve", _name)
+    _add_variant("int4", "quantise_blockwise", _name)
+for _name in exports("family0"):
+    _add_variant("qdq", "quantise_statically", _name, form="QDQ")
 
 
 def path(name: str) -> Path:

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import onnx
+import onnxruntime
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
@@ -36,3 +38,36 @@ def quantise_statically(target: Path, source: str, form: str) -> None:
 
 def quantise_dynamically(target: Path, source: str) -> None:
     quantization.quantize_dynamic(models.path(source), target)
+
+
+def quantise_blockwise(target: Path, source: str) -> None:
+    """Four-bit weights, in MatMulNBits."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantiser = MatMulNBitsQuantizer(onnx.load(models.path(source)), block_size=32, is_symmetric=True)
+    quantiser.process()
+    onnx.save(quantiser.model.model, target)
+
+
+def optimise(target: Path, source: str) -> None:
+    """What a session saves at the highest level that does not depend on the processor."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(target)
+    onnxruntime.InferenceSession(models.path(source), options)
+
+
+def fuse_transformer(target: Path, source: str, architecture: str) -> None:
+    """The output of the separate optimiser for transformers, which Optimum and Olive call."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(models.path(source)), architecture, opt_level=0).save_model_to_file(str(target))
+
+
+def halve(target: Path, source: str) -> None:
+    """float16 inside, behind the original inputs and outputs."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    halved = convert_float_to_float16(onnx.load(models.path(source)), keep_io_types=True)
+    OnnxModel(halved).save_model_to_file(str(target))

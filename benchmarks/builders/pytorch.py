@@ -1,11 +1,14 @@
 """PyTorch models, written by either exporter: "dynamo" (torch.export) or "script" (TorchScript tracing)."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from torch import nn
 
 from benchmarks import feeds
@@ -45,7 +48,7 @@ class _Recurrent(nn.Module):
 
 def export(target: Path, exporter: str, model: nn.Module, feed: feeds.Feed, outputs: list[str], axes: int) -> None:
     """Export with the first `axes` axes of every input (batch, then sequence) left open."""
-    open_axes = dict.fromkeys(feed, dict(enumerate(["batch", "sequence"][:axes])))
+    open_axes = {name: dict(enumerate(["batch", "sequence"][:axes])) for name in feed}
     export_module(target, exporter, ByName(model, list(feed), outputs), feed, outputs, open_axes)
 
 
@@ -127,8 +130,28 @@ def wav2vec2(target: Path, exporter: str) -> None:
     export(target, exporter, model, feeds.waveforms(np.random.default_rng(0), 2, length=16_000), ["logits"], axes=2)
 
 
+def _without_timm_names(key: str) -> str:
+    key = re.sub(r"layer(\d)\.(\d+)", lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.{found[2]}", key)
+    for position, (old, new) in enumerate({"conv": "convolution", "bn": "normalization"}.items()):
+        key = key.replace(f"model.{old}1", f"model.embedder.embedder.{new}")
+        key = key.replace(f"downsample.{position}", f"shortcut.{new}")
+        for index in range(3):
+            key = key.replace(f".{old}{index + 1}.", f".layer.{index}.{new}.")
+    return key
+
+
 def detr(target: Path, exporter: str) -> None:
-    model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    """The checkpoint's backbone goes into transformers' own ResNet, since timm's would bring in torchvision."""
+    state = safetensors.torch.load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    config = transformers.DetrConfig(num_labels=91, backbone_config=transformers.ResNetConfig(out_indices=[1, 2, 3, 4]))
+    model, report = transformers.DetrForObjectDetection.from_pretrained(
+        None,
+        config=config,
+        state_dict={_without_timm_names(key): state[key] for key in state},
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"the checkpoint lacks {report['missing_keys']}")
     feed, outputs = feeds.scenes(np.random.default_rng(0), 2, height=160, width=224), ["logits", "pred_boxes"]
     axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
     export_module(target, exporter, ByName(model, list(feed), outputs), feed, outputs, axes)

@@ -7,13 +7,20 @@ values. Symbols are numbered by the engine, so no text from a model ever reaches
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar, cast
 
 Monomial: TypeAlias = tuple[str, ...]
 Terms: TypeAlias = dict[Monomial, int]
+F = TypeVar("F", bound=Callable[..., Any])
 
 _SYMBOL = re.compile(r"s\d+")
 _LONGEST_SOURCE = 4000
+
+
+def _remembered(function: F) -> F:
+    """A graph has thousands of sizes, but only dozens of different ones."""
+    return cast(F, lru_cache(maxsize=4096, typed=True)(function))
 
 
 class Unknown(Exception):
@@ -23,7 +30,7 @@ class Unknown(Exception):
 class Expr:
     """A size that is not a constant. Arithmetic gives a plain int whenever the symbols cancel."""
 
-    __slots__ = ("source", "terms")
+    __slots__ = ("source", "symbols", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
@@ -33,6 +40,7 @@ class Expr:
         )
         if len(self.source) > _LONGEST_SOURCE:
             raise Unknown
+        self.symbols = frozenset(_SYMBOL.findall(self.source))
 
     def __repr__(self) -> str:
         return self.source
@@ -43,12 +51,14 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.source == other.source
 
+    @_remembered
     def __add__(self, other: "Dim") -> "Dim":
         total = dict(self.terms)
         for monomial, factor in _terms(other).items():
             total[monomial] = total.get(monomial, 0) + factor
         return _normal(total)
 
+    @_remembered
     def __mul__(self, other: "Dim") -> "Dim":
         if other == 1:
             return self
@@ -65,6 +75,7 @@ class Expr:
     def __neg__(self) -> "Dim":
         return self * -1
 
+    @_remembered
     def __sub__(self, other: "Dim") -> "Dim":
         return self + -other
 
@@ -102,7 +113,7 @@ def is_symbol(dim: Dim) -> bool:
 
 
 def symbols_in(dims: Iterable[Dim]) -> set[str]:
-    return {name for dim in dims if isinstance(dim, Expr) for name in _SYMBOL.findall(dim.source)}
+    return {name for dim in dims if isinstance(dim, Expr) for name in dim.symbols}
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -113,6 +124,7 @@ def ceil_div(dim: Dim, divisor: Dim) -> Dim:
     return (dim + divisor - 1) // divisor
 
 
+@_remembered
 def lower_bound(dim: Dim, least_symbol: int = 1) -> float:
     """A value that `dim` never goes below while every symbol is at least `least_symbol` (0 or 1)."""
     bound = 0
@@ -130,11 +142,13 @@ def evaluator(dims: Sequence[Dim]) -> Callable[[Mapping[str, int]], tuple[int, .
     return eval(f"lambda v: ({source})", {"__builtins__": {}})
 
 
+@_remembered
 def estimate(dim: Dim, size: int = 1000) -> int:
     """The value of `dim` if every symbol were `size`. For ordering and tuning, never for correctness."""
     return dim if isinstance(dim, int) else eval(_SYMBOL.sub(str(size), dim.source), {"__builtins__": {}})
 
 
+@_remembered
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Polynomial long division; None if it leaves a remainder."""
     if divisor == 0:

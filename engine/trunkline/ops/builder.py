@@ -51,6 +51,7 @@ class Builder:
         self._constants: dict[str, Value] = {}
         self._uses: Counter[Value] = Counter()
         self._symbol_sources: dict[str, Value] = {}
+        self._admitted: set[Dim] = set()
         self._context = Node("")
 
     def op(self, op: str, *inputs: Operand, domain: str = "", **attrs: Any) -> Value:
@@ -183,9 +184,10 @@ class Builder:
         dims = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in type.dims)
         if not self._data_decides_sizes and symbols_in(dims):
             return Type(type.dtype, None)
-        for dim in dims:
+        for dim in (dim for dim in dims if dim not in self._admitted):
             facts.require_at_least(dim, 0, f"an output would have shape {list(dims)}")
             facts.guess_at_least(dim, 1)  # so that only a literal 0 makes a tensor empty
+            self._admitted.add(dim)
         return Type(type.dtype, dims, type.content if node.kind == f"{INTERNAL}.Sizes" else None)
 
     def _note_symbols(self, node: Node) -> None:

@@ -35,16 +35,14 @@ class Term:
 
     def walk(self, stop_at: Collection["Term"] = ()) -> Iterator["Term"]:
         """This term and those below it, each once, operands first."""
-        seen: set[Term] = set()
+        return self._walk({*stop_at})
 
-        def visit(term: Term) -> Iterator[Term]:
-            if term not in seen and term not in stop_at:
-                seen.add(term)
-                for arg in term.args:
-                    yield from visit(arg)
-                yield term
-
-        return visit(self)
+    def _walk(self, seen: set["Term"]) -> Iterator["Term"]:
+        if self not in seen:
+            seen.add(self)
+            for arg in self.args:
+                yield from arg._walk(seen)
+            yield self
 
     @property
     def loads(self) -> dict["Term", View]:

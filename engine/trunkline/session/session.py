@@ -19,6 +19,7 @@ from trunkline.graph.model import ModelMetadata, Port
 from trunkline.ops.builder import Builder
 from trunkline.passes.pipeline import signature_of
 from trunkline.plan import Program
+from trunkline.plan.plan import Plan
 from trunkline.plan.program import Choice
 from trunkline.providers import Run
 from trunkline.providers.cpu.float_mode import denormals_flushed
@@ -226,7 +227,11 @@ class InferenceSession:
 
     def get_placements(self) -> list[provider_registry.Placement]:
         """Where each operator runs, in order, in the plans made so far for the model's own outputs."""
-        return provider_registry.placements(step for plan in self._default.program.plans() for step in plan.steps)
+        return provider_registry.placements(step for plan in self.plans() for step in plan.steps)
+
+    def plans(self) -> list[Plan]:
+        """Those made so far for the model's own outputs."""
+        return list(self._default.program.plans())
 
     def get_session_options(self) -> SessionOptions:
         return self._options

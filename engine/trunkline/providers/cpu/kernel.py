@@ -29,12 +29,12 @@ class Kernel(Function):
     and layers. A Python number is compiled in.
     """
 
-    def __init__(self, target: Target, tilings: dict[Tiling, tuple[Dim, ...]]) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__(target, 4)
         table, bases, self.tile, scratch = self.parameters
         with self.at_entry():
             self._table, self._bases, self._scratch = self.at(table, I64), self.at(bases, I64), self.at(scratch)
-        self._tilings = tilings
+        self.tilings: dict[Tiling, tuple[Dim, ...]] = {}
         self.arguments: list[Dim | Buffer] = []
         self.tiles: Dim = 1
         self.scratch_bytes: Dim = 0
@@ -68,9 +68,9 @@ class Kernel(Function):
     def tiling(self, choose: Callable[..., Sequence[int]], results: int, *sizes: Dim) -> tuple[Dim, ...]:
         """The values of `choose(threads, *sizes)`, called once for each new shape. They must not affect the result."""
         key = Tiling(choose, sizes)
-        if key not in self._tilings:
-            self._tilings[key] = tuple(symbol(next(_tiling_symbols)) for _ in range(results))
-        return self._tilings[key]
+        if key not in self.tilings:
+            self.tilings[key] = tuple(symbol(next(_tiling_symbols)) for _ in range(results))
+        return self.tilings[key]
 
     def share(self, index: Val, each: Dim, total: Dim) -> tuple[Val, Val]:
         """The start and end of block `index`, when `total` items go `each` to a block."""

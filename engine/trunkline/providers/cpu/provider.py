@@ -7,7 +7,7 @@ from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.reductions import reduced_axes
 from trunkline.ops.slicing import slice_ranges
-from trunkline.passes import primitives
+from trunkline.passes import integers, primitives
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
 from trunkline.passes.rewrite import rewrite
 from trunkline.providers import Provider, Step
@@ -37,14 +37,14 @@ class CpuProvider(Provider):
     def compile(self, part: Graph, known: Facts) -> Step | None:
         if all(map(view_rule, part.nodes)):
             return None  # NumPy makes views without copying
-        graph = rewrite(part, Builder(known, primitives.RULES))
+        graph = rewrite(part, Builder(known, primitives.RULES + integers.RULES))
         low = CpuLowering(graph, current_target())
         for work in groups(graph, [kind for kind, entry in NATIVE.items() if entry.takes_epilogue]):
             _lower(low, work)
         outputs = dict(zip(part.outputs, low.output_buffers()))
         read = {each for launch in low.launches for each in launch.arguments if isinstance(each, Buffer)}
         inputs = {value: buffer for value, buffer in zip(part.inputs, low.input_buffers) if buffer in read}
-        return Segment(part.nodes, inputs, outputs, low.launches, low.tilings)
+        return Segment(part.nodes, inputs, outputs, low.launches)
 
 
 def _lower(low: CpuLowering, work: Group | Node) -> None:
@@ -64,8 +64,10 @@ def _fuses(node: Node) -> bool:
     if not node.operands:
         return False
     kind, dtype = node.kind, node.operands[0].dtype
-    if kind in TRANSCENDENTAL or kind in ("Softmax", "LogSoftmax"):
+    if kind in TRANSCENDENTAL or kind in ("Softmax", "LogSoftmax", "DynamicQuantizeLinear"):
         return dtype == F32
+    if kind in ("QuantizeLinear", "DequantizeLinear"):
+        return integers.is_plain_quantization(node)
     if kind == "Pow":
         return primitives.simple_exponent(node) is not None
     if kind in ("ArgMax", "ArgMin"):

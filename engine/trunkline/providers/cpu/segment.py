@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     scratch_bytes: Dim
     arguments: list[Dim | Buffer]
     explain: Callable[[int], str]
+    tilings: dict[Tiling, tuple[Dim, ...]]
 
 
 class _Binding(NamedTuple):
@@ -57,7 +58,6 @@ class Segment(Step):
         inputs: dict[Value, Buffer],
         outputs: dict[Value, Buffer],
         launches: Sequence[Launch],
-        tilings: dict[Tiling, tuple[Dim, ...]],
     ) -> None:
         self.nodes, self.inputs, self.outputs, self.launches = nodes, list(inputs), list(outputs), launches
         arrays = [*inputs.values(), *outputs.values()]
@@ -79,11 +79,11 @@ class Segment(Step):
             entry = self._first_entry + Entry.WORDS * position
             words[entry : entry + Entry.WORDS] = launch.address, launch.tiles, len(words)
             words += (bases[each.weight or each] if isinstance(each, Buffer) else each for each in launch.arguments)
-        self._compile_sizes(words, [{buffer.nbytes for buffer in slot} for slot in slots], tilings)
+        self._compile_sizes(words, [{buffer.nbytes for buffer in slot} for slot in slots])
         self._bindings: Bounded[Any, _Binding] = Bounded(_MOST_TABLES)
         leader(release_gil=True)
 
-    def _compile_sizes(self, words: list[Dim], slots: list[set[Dim]], tilings: dict[Tiling, tuple[Dim, ...]]) -> None:
+    def _compile_sizes(self, words: list[Dim], slots: list[set[Dim]]) -> None:
         """Each distinct expression is evaluated once for a new shape, then scattered over a copy of the table."""
         varying = {dim: index for index, dim in enumerate(dict.fromkeys(w for w in words if not isinstance(w, int)))}
         self._template = np.array([0 if word in varying else word for word in words], np.int64)
@@ -94,12 +94,13 @@ class Segment(Step):
         scratch = list({launch.scratch_bytes for launch in self.launches})
         self._scratch_sizes = evaluator(scratch)
         self._shapes = [(evaluator(value.shape), value.dtype) for value in self.outputs]
+        tilings = {results: tiling for launch in self.launches for tiling, results in launch.tilings.items()}
         self._tilings = [
-            (choose, evaluator(sizes), [str(r) for r in results]) for (choose, sizes), results in tilings.items()
+            (choose, evaluator(sizes), [str(r) for r in results]) for results, (choose, sizes) in tilings.items()
         ]
         everything = [*varying, *scratch, *(dim for sizes in slots for dim in sizes)]
         everything += [dim for value in self.outputs for dim in value.shape]
-        everything += [dim for tiling in tilings for dim in tiling.sizes]
+        everything += [dim for tiling in tilings.values() for dim in tiling.sizes]
         names = sorted(symbols_in(everything) - {name for _, _, names in self._tilings for name in names})
         self._key = itemgetter(*names) if names else bool
 

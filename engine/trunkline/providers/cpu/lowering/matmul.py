@@ -36,5 +36,4 @@ def lower_matmul(low: CpuLowering, group: Group) -> None:
     )
     panels = panels.broadcast((*out.shape[:batch_rank], *panels.shape[-3:]))
     epilogue = expression(group, lambda value: as_matrices(low.view(value)))
-    with low.kernel() as k:
-        product(k, a.broadcast((*out.shape[:-1], a.shape[-1])), panels, epilogue, out)
+    low.launch(product, a.broadcast((*out.shape[:-1], a.shape[-1])), panels, epilogue, out)

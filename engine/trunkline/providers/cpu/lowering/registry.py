@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from trunkline.graph import Dim, Graph, Node
+from trunkline.graph import Graph, Node
 from trunkline.providers.cpu.jit import Target, load
-from trunkline.providers.cpu.kernel import Kernel, Tiling
+from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels.loop_nest import loop_nest
+from trunkline.providers.cpu.reuse import remembered
 from trunkline.providers.cpu.segment import Launch
 from trunkline.providers.lowering import Lowering
 from trunkline.providers.strided import View
@@ -21,18 +22,30 @@ class CpuLowering(Lowering):
         super().__init__(graph)
         self.target = target
         self.launches: list[Launch] = []
-        self.tilings: dict[Tiling, tuple[Dim, ...]] = {}
         self.nodes: Sequence[Node] = graph.nodes[-1:]
         """What the kernels being added stand for."""
 
     @contextmanager
     def kernel(self) -> Iterator[Kernel]:
-        yield (k := Kernel(self.target, self.tilings))
-        self.launches.append(Launch(self.nodes, load(k), k.tiles, k.scratch_bytes, k.arguments, k.explain))
+        yield (k := Kernel(self.target))
+        self.launches.append(self._finished(k))
+
+    def launch(self, write: Callable[..., None], *arguments: Any) -> None:
+        """Adds the kernel that `write(k, *arguments)` makes. It is not written again for arguments of the same form."""
+
+        def make() -> Launch:
+            write(k := Kernel(self.target), *arguments)
+            return self._finished(k)
+
+        self.launches.append(remembered((write, self.target, *arguments), self.nodes, make))
+
+    def _finished(self, k: Kernel) -> Launch:
+        launch = Launch(self.nodes, load(k), k.tiles, k.scratch_bytes, k.arguments, k.explain, k.tilings)
+        vars(k).clear()  # its values point back at it, and that cycle would keep its weights until a collection
+        return launch
 
     def compute(self, result: Term, out: View, reduced: Collection[int] = ()) -> None:
-        with self.kernel() as k:
-            loop_nest(k, result, out, reduced)
+        self.launch(loop_nest, result, out, reduced)
 
 
 class Native(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trunkline.graph import Dim, Node
-from trunkline.graph.dims import lower_bound, symbols_in
+from trunkline.graph.dims import symbols_in
 from trunkline.ops.windows import Window, window_of
 from trunkline.passes.fusion import Group
 from trunkline.providers.cpu.kernels.product import product
@@ -24,9 +24,9 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def has_plain_padding(node: Node) -> bool:
-    window = window_of(node)
-    return all(lower_bound(pad) >= 0 for pad in (*window.pads_before, *window.pads_after))
+def has_known_window(node: Node) -> bool:
+    """Raises `Unknown` if the geometry depends on more than the input's shape."""
+    return window_of(node) is not None
 
 
 def windows(low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: bool = False) -> View:
@@ -46,7 +46,7 @@ def windows(low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: boo
     return x.restrided((*x.shape[:2], *window.output, *window.kernel), (*x.strides[:2], *steps), spare)
 
 
-@native("Conv", when=lambda node: is_floating(node) and has_plain_padding(node), epilogue=True)
+@native("Conv", when=lambda node: is_floating(node) and has_known_window(node), epilogue=True)
 def lower_conv(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
@@ -94,7 +94,7 @@ def _reduce_windows(low: CpuLowering, group: Group, reduction: Term, out: View, 
     low.compute(result, out.with_axes(out.rank, taps), range(out.rank, out.rank + len(taps)))
 
 
-@native("MaxPool", when=lambda node: len(node.types) == 1 and has_plain_padding(node), epilogue=True)
+@native("MaxPool", when=lambda node: len(node.types) == 1 and has_known_window(node), epilogue=True)
 def lower_max_pool(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
@@ -110,7 +110,7 @@ def _has_simple_divisor(node: Node) -> bool:
     counts_padding = node.attrs["count_include_pad"] and any(
         pad != 0 for pad in (*window.pads_before, *window.pads_after)
     )
-    return is_floating(node) and has_plain_padding(node) and not (counts_padding and node.attrs["ceil_mode"])
+    return is_floating(node) and has_known_window(node) and not (counts_padding and node.attrs["ceil_mode"])
 
 
 @native("AveragePool", when=_has_simple_divisor, epilogue=True)

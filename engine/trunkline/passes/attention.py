@@ -89,6 +89,8 @@ def _scores(g: Builder, x: Value, depth: int) -> _Scores | None:
 def _combined(g: Builder, inner: _Scores, x: Value, other: Value) -> _Scores:
     op = x.node.op
     if op in ("Add", "Sub"):
+        if other.weight and not other.array.any():
+            return inner
         first = other if op == "Add" else g.op("Neg", other)
         return inner._replace(bias=g.op(op, inner.bias, other) if inner.bias else first)
     inner = inner._replace(bias=inner.bias and g.op(op, inner.bias, other))

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trunkline.graph import Dim, Graph, Node, Value
 from trunkline.ops.reshaping import permutation
 from trunkline.ops.slicing import slice_ranges
+from trunkline.ops.windows import window_of
 from trunkline.passes.fusion import Group
 from trunkline.providers.strided import Buffer, View
 from trunkline.providers.terms import Term, expression
@@ -14,11 +17,24 @@ from trunkline.providers.terms import Term, expression
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
+class Frame(NamedTuple):
+    """Margins around a tensor, and the order of its axes in memory."""
+
+    before: tuple[Dim, ...]
+    after: tuple[Dim, ...]
+    order: tuple[int, ...]
+
+    def around(self, dtype: np.dtype, shape: Sequence[Dim]) -> View:
+        return View.new(dtype, [b + size + a for b, size, a in zip(self.before, shape, self.after)], self.order)
+
+
 class Lowering(ABC):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.views: dict[Value, View] = {value: View.new(value.dtype, value.shape) for value in graph.inputs}
         self.input_buffers = [view.buffer for view in self.views.values()]
+        self.wanted_frames: dict[Value, Frame] = {}
+        self.framed: dict[tuple[View, Frame], View] = {}
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     @abstractmethod
@@ -32,6 +48,21 @@ class Lowering(ABC):
         """Room for `value`, with its axes in `order` from outermost to innermost."""
         self.views[value] = View.new(value.dtype, value.shape, order)
         return self.views[value]
+
+    def order_like(self, value: Value, source: View) -> Sequence[int]:
+        """The layout that lets a kernel walk `source` and `value` alike, unless the caller is to get `value`."""
+        return () if value in self.graph.outputs else source.order
+
+    def new_framed(self, value: Value, order: Sequence[int]) -> View:
+        """Like `new`, for a kernel that writes through any strides: it leaves room for the margins that a reader wants."""
+        frame = self.wanted_frames.get(value)
+        if frame is None or frame.order != tuple(order):
+            return self.new(value, order)
+        whole = inside = frame.around(value.dtype, value.shape)
+        for axis, size in enumerate(value.shape):
+            inside = inside.sliced(axis, frame.before[axis], size)
+        self.views[value], self.framed[inside, frame] = inside, whole
+        return inside
 
     def fill(self, out: View, number: Any) -> None:
         """`number` may be the view of a scalar."""
@@ -61,8 +92,32 @@ class Lowering(ABC):
         largest = max(result.loads.values(), key=lambda view: sum(stride != 0 for stride in view.strides), default=None)
         follows = largest and group.output not in self.graph.outputs
         full = largest and all(stride != 0 or size == 1 for size, stride in zip(largest.shape, largest.strides))
-        out = self.new(group.output, largest.order if largest and follows and full else ())
+        out = self.new_framed(group.output, largest.order if largest and follows and full else ())
         self.compute(result, out.broadcast(group.domain), group.reduced or ())
+
+    def matrices(self, group: Group) -> tuple[View, View, View, Term]:
+        """A MatMul's A [batch..., row..., inner], B [batch..., inner, column], result and epilogue.
+
+        B has size 1 along the batch axes that it repeats on.
+        """
+        assert group.anchor
+        a, b = map(self.view, group.anchor.operands)
+        no_rows, no_columns = a.rank == 1, b.rank == 1
+        a, b = a.with_axes(0, [1] * no_rows), b.with_axes(1, [1] * no_columns)
+
+        def as_matrices(view: View) -> View:
+            view = view.broadcast(group.domain)
+            view = view.with_axes(view.rank, [1] * no_columns)
+            return view.with_axes(view.rank - 1, [1] * no_rows)
+
+        out = as_matrices(self.new(group.output))
+        # Batch axes after the last one that B varies along are just more rows.
+        b = b.broadcast((*out.shape[:-2], *b.shape[-2:]))
+        batch_rank = max((axis + 1 for axis in range(b.rank - 2) if b.strides[axis] != 0), default=0)
+        distinct = [size if stride != 0 else 1 for size, stride in zip(b.shape, b.strides[:batch_rank])]
+        b = b.restrided((*distinct, *b.shape[-2:]), (*b.strides[:batch_rank], *b.strides[-2:]))
+        epilogue = expression(group, lambda value: as_matrices(self.view(value)))
+        return a.broadcast((*out.shape[:-1], a.shape[-1])), b, out, epilogue
 
     def output_buffers(self) -> list[Buffer]:
         """For each output, a buffer that is a whole row-major array of its own."""
@@ -86,8 +141,17 @@ class Lowering(ABC):
 
     def pad(self, node: Node) -> None:
         view, (pads, fill) = self.view(node.input(0)), _constant_padding(node)
-        order = () if node.output in self.graph.outputs else view.order
+        order = self.order_like(node.output, view)
         self.views[node.output] = padded(self, view, pads[: view.rank], pads[view.rank :], fill, order)
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def has_known_window(node: Node) -> bool:
+    """Raises `Unknown` if the geometry depends on more than the input's shape."""
+    return window_of(node) is not None
 
 
 def has_constant_padding(node: Node) -> bool:
@@ -102,7 +166,8 @@ def _constant_padding(node: Node) -> tuple[list[int], Any]:
 def padded(
     low: Lowering, view: View, before: Sequence[Dim], after: Sequence[Dim], fill: Any, order: Sequence[int]
 ) -> View:
-    whole = inside = View.new(view.dtype, [b + size + a for b, size, a in zip(before, view.shape, after)], order)
+    frame = Frame(tuple(before), tuple(after), tuple(order))
+    whole = inside = low.framed.get((view, frame)) or frame.around(view.dtype, view.shape)
     for axis, size in enumerate(view.shape):
         if before[axis] != 0 and before[axis] == after[axis]:  # both margins as one view
             margin = inside.sliced(axis, 0, before[axis])
@@ -113,7 +178,8 @@ def padded(
                 if length != 0:
                     low.fill(inside.sliced(axis, start, length), fill)
         inside = inside.sliced(axis, before[axis], size)
-    low.compute(Term.load(view), inside)
+    if inside != view:
+        low.compute(Term.load(view), inside)
     return whole
 
 

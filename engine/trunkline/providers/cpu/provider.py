@@ -7,24 +7,30 @@ from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.reductions import reduced_axes
 from trunkline.ops.slicing import slice_ranges
-from trunkline.passes import integers, primitives
+from trunkline.passes import halves, integers, primitives
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
 from trunkline.passes.rewrite import rewrite
 from trunkline.providers import Provider, Step
 from trunkline.providers.cpu.jit import BOOL, F32, current_target
 from trunkline.providers.cpu.kernels.elements import FLOATING, TRANSCENDENTAL
 from trunkline.providers.cpu.lowering.registry import NATIVE, CpuLowering
+from trunkline.providers.cpu.lowering.windows import wanted_frames
 from trunkline.providers.cpu.segment import Segment
 from trunkline.providers.lowering import view_rule
 from trunkline.providers.strided import Buffer
 
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+_STATE_THEIR_TYPES = ("QuantizeLinear", "DequantizeLinear")
 
 
 class CpuProvider(Provider):
     name = "CPUExecutionProvider"
 
     def claims(self, node: Node) -> bool:
+        if halves.has_halves(node):
+            if node.kind in _STATE_THEIR_TYPES or not current_target().converts_halves:
+                return False
+            node = halves.wide_twin(node)
         if any(value.dtype not in _DTYPES or 0 in value.shape for value in (*node.operands, *node.outputs)):
             return False
         try:
@@ -37,8 +43,10 @@ class CpuProvider(Provider):
     def compile(self, part: Graph, known: Facts) -> Step | None:
         if all(map(view_rule, part.nodes)):
             return None  # NumPy makes views without copying
-        graph = rewrite(part, Builder(known, primitives.RULES + integers.RULES))
+        graph = halves.widened(part, Builder(known)) if any(map(halves.has_halves, part.nodes)) else part
+        graph = rewrite(graph, Builder(known, primitives.RULES + integers.RULES))
         low = CpuLowering(graph, current_target())
+        low.wanted_frames = wanted_frames(graph)
         for work in groups(graph, [kind for kind, entry in NATIVE.items() if entry.takes_epilogue]):
             _lower(low, work)
         outputs = dict(zip(part.outputs, low.output_buffers()))

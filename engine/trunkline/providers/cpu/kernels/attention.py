@@ -6,7 +6,7 @@ block of the score matrix ever exists.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trunkline.graph import Dim
@@ -14,9 +14,13 @@ from trunkline.graph.dims import ceil_div, product
 from trunkline.providers.cpu.jit import F32, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.functions import exp_of_nonpositive
+from trunkline.providers.cpu.kernels.lone_query import FEW, attend_singly
 from trunkline.providers.cpu.kernels.register_tile import ROWS, accumulate
 from trunkline.providers.cpu.kernels.transpose import columns_from_rows, rows_from_columns
 from trunkline.providers.strided import View
+
+_KEY_BLOCK = 64
+"""The values of this many keys stay in the nearest cache while every strip of features reads them."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,12 @@ def attention(k: Kernel, o: Operands, offsets: View | None = None, longest: Dim 
             at = {axis: index for axis, index in axes.items() if axis is not None}
             return k.pointer(view) + k.dot(list(at.values()), [k.stride(view.strides[axis]) for axis in at])
 
-        with k.when(first < query_count):
+        is_left = first < query_count
+        if queries <= FEW if isinstance(queries, int) else queries != keys:
+            with k.when(query_count <= FEW):
+                attend_singly(k, o, origin, query_count, key_count)
+            is_left = query_count > FEW
+        with k.when(is_left):
             _attend(k, o, origin, (query_count - first).at_most(width), key_count, keys)
 
 
@@ -64,56 +73,58 @@ def _width(k: Kernel) -> int:
 def _attend(k: Kernel, o: Operands, origin: Callable[..., Pointer], queries: Val, keys: Val, most_keys: Dim) -> None:
     """One block of at most a vector of queries."""
     width, depth, features = _width(k), o.key.shape[3], o.value.shape[3]
-    packed = k.scratch(F32, depth * width)
-    scores = k.scratch(F32, (most_keys + ROWS) * width)
-    result = k.scratch(F32, (features + ROWS) * width)
+    packed, scores, result = (k.scratch(F32, rows * width) for rows in (depth, most_keys, features))
     columns_from_rows(k, origin(o.query, 2, None), o.query.strides[2], queries, depth, packed, width)
+    greatest = _score(k, o, origin, packed, queries, keys, scores)
 
-    factor, bias = (view and _per_key(k, view, origin(view, 2, 3), queries, width) for view in (o.factor, o.bias))
-    greatest = k.variable(-math.inf, F32, width)
-
-    def keep_score(key: Val, dot: Val) -> Val:
-        score = dot * o.scale if not factor else dot * o.scale * factor(key)
-        score = score + bias(key) if bias else score
-        greatest.value = greatest.value.at_least(score)
-        return score
-
-    _times_panel(k, origin(o.key, None, 2), o.key.strides[2], keys, ROWS, 1, packed, k.size(depth), scores, keep_score)
-    total, shift = k.variable(0.0, F32, width), greatest.value
-    with k.loop(0, keys) as key:
-        scores[key * width] = weight = exp_of_nonpositive((scores + key * width).load(width) - shift)
-        total.value += weight
+    with k.loop(0, k.size(features)) as feature:
+        result[feature * width] = k.const(0.0, F32, width)
+    total, values, step = k.variable(0.0, F32, width), origin(o.value, None, 2), k.size(o.value.strides[2])
+    with k.loop(0, keys, _KEY_BLOCK) as first:
+        count, weights = (keys - first).at_most(_KEY_BLOCK), scores + first * width
+        with k.loop(0, count) as key:
+            weights[key * width] = weight = exp_of_nonpositive((weights + key * width).load(width) - greatest)
+            total.value += weight
+        for top, rows in _strips(k, features):
+            lines = [result + (top + row) * width for row in range(rows)]
+            sums = [k.variable(line.load(width)) for line in lines]
+            accumulate(k, sums, [values + first * step + top + row for row in range(rows)], step, weights, count)
+            for line, weighted in zip(lines, sums):
+                line.store(weighted.value)
     inverse = 1.0 / total.value
-
-    def normalise(_: Val, weighted: Val) -> Val:
-        return inverse.differs(inverse).select(0.0, weighted * inverse) if o.zero_nan else weighted * inverse
-
-    rows = 4 if isinstance(features, int) and -features % ROWS > features // 12 and features % 4 == 0 else ROWS
-    value_step = k.stride(o.value.strides[2])
-    _times_panel(k, origin(o.value, None, 2), 1, k.size(features), rows, value_step, scores, keys, result, normalise)
+    with k.loop(0, k.size(features)) as feature:
+        average = (result + feature * width).load(width) * inverse
+        result[feature * width] = inverse.differs(inverse).select(0.0, average) if o.zero_nan else average
     rows_from_columns(k, result, width, origin(o.out, 2, None), o.out.strides[2], queries, features)
 
 
-def _times_panel(
-    k: Kernel,
-    a: Pointer,
-    row_stride: Dim,
-    count: Val,
-    rows: int,
-    row_step: Val | int,
-    panel: Pointer,
-    depth: Val,
-    out: Pointer,
-    finish: Callable[[Val, Val], Val],
-) -> None:
-    """out[r, :] = finish(r, a[r, :] @ panel). The last strip repeats its last row, into slack at the end of `out`."""
-    width, stride = _width(k), k.stride(row_stride)
-    with k.loop(0, count, rows) as top:
-        indices = [(top + row).at_most(count - 1) for row in range(rows)]
+def _score(
+    k: Kernel, o: Operands, origin: Callable[..., Pointer], packed: Pointer, queries: Val, keys: Val, scores: Pointer
+) -> Val:
+    """Fills `scores` [key, query], and returns each query's greatest."""
+    width, start, stride = _width(k), origin(o.key, None, 2), k.size(o.key.strides[2])
+    factor, bias = (view and _per_key(k, view, origin(view, 2, 3), queries, width) for view in (o.factor, o.bias))
+    greatest = k.variable(-math.inf, F32, width)
+    with k.loop(0, keys, ROWS) as top:
+        indices = [(top + row).at_most(keys - 1) for row in range(ROWS)]  # the last strip repeats the last key
         sums = [k.variable(0.0, F32, width) for _ in indices]
-        accumulate(k, sums, [a + index * stride for index in indices], row_step, panel, depth)
-        for row, (index, total) in enumerate(zip(indices, sums)):
-            out[(top + row) * width] = finish(index, total.value)
+        accumulate(k, sums, [start + key * stride for key in indices], 1, packed, k.size(o.key.shape[3]))
+        for key, dot in zip(indices, sums):
+            score = dot.value * o.scale * factor(key) if factor else dot.value * o.scale
+            scores[key * width] = score = score + bias(key) if bias else score
+            greatest.value = greatest.value.at_least(score)
+    return greatest.value
+
+
+def _strips(k: Kernel, features: Dim) -> Iterator[tuple[Val, int]]:
+    """Strips of six rows, and of four for what is left over: fewer would wait on their own sums."""
+    fours = next((n for n in range(3) if isinstance(features, int) and (features - 4 * n) % ROWS == 0), 0)
+    if not fours or features < 4 * fours:
+        yield from k.spans(0, k.size(features), features, ROWS)
+        return
+    for start, stop, rows in ((0, features - 4 * fours, ROWS), (features - 4 * fours, features, 4)):
+        with k.loop(start, stop, rows) as top:
+            yield top, rows
 
 
 def _per_key(k: Kernel, view: View, start: Pointer, queries: Val, width: int) -> Callable[[Val], Val]:

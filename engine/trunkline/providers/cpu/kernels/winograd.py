@@ -152,7 +152,7 @@ def _apply(matrix: np.ndarray, values: Sequence[Val]) -> list[Val]:
 
 
 def _tiling(threads: int, tiles: int, panels: int, depth: int) -> tuple[int, int, int, int]:
-    """(tiles in a block, such blocks, panels in a block, such blocks). Large filters are read as few times as can be."""
+    """(tiles in a block, such blocks, panels in a block, such blocks). Large filters are read only a few times."""
     most_rows = min(max(_BLOCK_BYTES // (4 * depth), 2 * ROWS), 5 * ROWS) if panels * depth <= 1 << 15 else 10 * ROWS
     row_block = -(-tiles // (-(-tiles // most_rows) * ROWS)) * ROWS
     per_tile, _ = blocks(threads, tiles * panels, depth)

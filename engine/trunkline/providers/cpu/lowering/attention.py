@@ -24,7 +24,9 @@ def lower_attention(low: CpuLowering, node: Node) -> None:
             return None
         shape = (*out.shape[:3], key.shape[2])
         view = low.view(value).broadcast(shape)
-        return view if view.strides[2] == 0 or view.strides[3] == 1 else low.dense(view)
+        if view.strides[2] == 0 or view.strides[3] == 1:
+            return view
+        return low.dense(low.view(value).broadcast((*value.shape[:2], *shape[2:]))).broadcast(shape)
 
     query, key, value = (
         v.broadcast((*out.shape[:2], *v.shape[2:])) for v in map(with_contiguous_rows, node.operands[:3])

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from trunkline.graph import Node
+from trunkline.graph.dims import ceil_div
 from trunkline.graph.dims import product as size_of
 from trunkline.ops.windows import window_of
 from trunkline.passes.fusion import Group
@@ -36,7 +37,7 @@ def lower_matmul_integer(low: CpuLowering, group: Group) -> None:
     assert node
     a, weights = low.view(node.input(0)), low.view(node.input(1))
     epilogue = expression(group, lambda value: low.view(value).broadcast(group.domain))
-    _multiply(low, node, a if a.strides[-1] == 1 else low.dense(a), weights, epilogue, low.new(group.output), 0)
+    _multiply(low, node, a, weights, epilogue, low.new(group.output), 0)
 
 
 @native("ConvInteger", when=has_known_window, epilogue=True)
@@ -44,7 +45,7 @@ def lower_conv_integer(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
     x, groups, order = low.view(node.input(0)), node.attrs["group"], channels_last(node.output.rank)
-    patches = windows(low, x if x.strides[1] != 0 else low.dense(x, order), window_of(node), _zero_point(low, node))
+    patches = windows(low, x, window_of(node), _zero_point(low, node))
     out = low.new(group.output, order)
     epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape), groups))
     weights = filters_by_group(low.view(node.input(1)), groups)
@@ -58,10 +59,21 @@ def _zero_point(low: CpuLowering, node: Node) -> View:
 
 def _multiply(low: CpuLowering, node: Node, a: View, b: View, epilogue: Term, out: View, batch_rank: int) -> None:
     a = a.restrided((*a.shape[:-1], b.shape[-2]), a.strides)  # a named size is known to be this constant
+    if int(b.shape[-2]) % QUAD or a.strides[-1] != 1:
+        a = _unfolded(low, a, out.rank - 1)
     run = merged(range(out.rank - 1, a.rank), [a])[-1]
     panels = _packed(b, batch_rank, panel_width(low.target, I32, int(b.shape[-1])))
     chunks = summaries(low.target, panels, int(run.size) // QUAD)
     low.launch(integer_product, a, _zero_point(low, node), panels, chunks, epilogue, out)
+
+
+def _unfolded(low: CpuLowering, a: View, row_rank: int) -> View:
+    """A copy in which each row is one run of whole quads. The spare bytes are never set: their weights are 0."""
+    depth = size_of(a.shape[row_rank:])
+    rows = View.new(U8, (*a.shape[:row_rank], ceil_div(depth, QUAD) * QUAD))
+    within_a_row = View.new(U8, a.shape[row_rank:]).strides
+    low.compute(Term.load(a), rows.restrided(a.shape, (*rows.strides[:-1], *within_a_row)))
+    return rows
 
 
 def _packed(b: View, batch_rank: int, width: int) -> View:
@@ -71,21 +83,21 @@ def _packed(b: View, batch_rank: int, width: int) -> View:
     transform = f"quads {width} {batch_rank} {b.shape} {b.strides}"
     panels = derive(transform, [source], lambda: quad_panels(b.over(source.array), batch_rank, width))
     layout = View(Buffer(b.buffer.nbytes), b.dtype, b.shape, b.strides)
-    source.give_way_to(panels, partial(_unpacked, layout, source.shape))
+    source.give_way_to(panels, partial(_unpacked, layout, source.shape, int(size_of(b.shape[batch_rank:-1]))))
     return View.of(panels)
 
 
 def quad_panels(b: np.ndarray, batch_rank: int, width: int) -> np.ndarray:
-    """Unsigned weights are stored less 128."""
-    matrix = b.reshape(*b.shape[:batch_rank], -1, QUAD, b.shape[-1]).view(U8)
-    quads = np.zeros((*matrix.shape[:-2], b.shape[-1]), np.uint32)
-    for byte in range(QUAD):
-        quads |= matrix[..., byte, :].astype(np.uint32) << 8 * byte
-    return panels_of((quads ^ 0x80808080 if b.dtype == U8 else quads).view(I32), batch_rank, width)
+    """Unsigned weights are stored less 128. Zeros fill the last quad."""
+    batch, columns = b.shape[:batch_rank], b.shape[-1]
+    by_column = np.moveaxis(b, -1, batch_rank).reshape(*batch, columns, -1).view(U8)
+    signed = np.zeros((*batch, columns, -(-by_column.shape[-1] // QUAD) * QUAD), U8)
+    np.bitwise_xor(by_column, 128 * (b.dtype == U8), out=signed[..., : by_column.shape[-1]])
+    return panels_of(signed.view(I32).swapaxes(-1, -2), batch_rank, width)
 
 
-def _unpacked(layout: View, shape: tuple[int, ...], panels: np.ndarray) -> np.ndarray:
-    return unpacked(layout, shape, from_quads(panels, layout.dtype))
+def _unpacked(layout: View, shape: tuple[int, ...], depth: int, panels: np.ndarray) -> np.ndarray:
+    return unpacked(layout, shape, from_quads(panels, layout.dtype)[..., :depth, :])
 
 
 def from_quads(panels: np.ndarray, dtype: np.dtype) -> np.ndarray:

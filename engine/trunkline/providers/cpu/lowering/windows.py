@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.graph import Dim, Node
+from trunkline.graph import Dim, Graph, Node, Value
 from trunkline.graph.dims import symbols_in
 from trunkline.ops.windows import Window, window_of
 from trunkline.passes.fusion import Group
@@ -14,30 +14,42 @@ from trunkline.providers.cpu.lowering.matmul import is_floating
 from trunkline.providers.cpu.lowering.packing import packed
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
 from trunkline.providers.cpu.lowering.winograd import lower_winograd, suits_winograd
-from trunkline.providers.lowering import padded
+from trunkline.providers.lowering import Frame, padded
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression, mean
 from trunkline.weights import derive, intern
 
 
-def channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
+def frame_for(window: Window, ceil_mode: bool = False) -> Frame | None:
+    """The margins that let every window be read without a test, if any are needed."""
+    before, after = window.pads_before, window.pads_after
+    if ceil_mode:
+        after = tuple(pad + stride - 1 for pad, stride in zip(after, window.strides))
+    if symbols_in((*before, *after)):  # such a margin may be empty, which a kernel's loops may not be
+        before, after = tuple(pad + 1 for pad in before), tuple(pad + 1 for pad in after)
+    frame = Frame((0, 0, *before), (0, 0, *after), tuple(channels_last(2 + len(before))))
+    return frame if any(pad != 0 for pad in (*before, *after)) else None
 
 
-def has_known_window(node: Node) -> bool:
-    """Raises `Unknown` if the geometry depends on more than the input's shape."""
-    return window_of(node) is not None
+def wanted_frames(graph: Graph) -> dict[Value, Frame]:
+    """A producer that writes into the middle of such a frame saves its reader a copy."""
+    readers = (
+        node for node in graph.nodes if node.kind in ("Conv", "MaxPool", "AveragePool") and not _by_winograd(node)
+    )
+    frames = {node.input(0): frame_for(window_of(node), node.attrs.get("ceil_mode", False)) for node in readers}
+    return {value: frame for value, frame in frames.items() if frame and graph.uses[value] == 1}
+
+
+def _by_winograd(node: Node) -> bool:
+    weight = node.input(1).weight if node.kind == "Conv" and node.attrs["group"] == 1 else None
+    return weight is not None and suits_winograd(window_of(node), weight)
 
 
 def windows(low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: bool = False) -> View:
     """[batch, channel, position...] as [batch, channel, output position..., tap...]."""
-    before, after = list(window.pads_before), list(window.pads_after)
-    if ceil_mode:
-        after = [pad + stride - 1 for pad, stride in zip(after, window.strides)]
-    if symbols_in((*before, *after)):  # such a margin may be empty, which a kernel's loops may not be
-        before, after = [pad + 1 for pad in before], [pad + 1 for pad in after]
-    if any(pad != 0 for pad in (*before, *after)):
-        x = padded(low, x, [0, 0, *before], [0, 0, *after], fill, channels_last(x.rank))
+    before = window.pads_before
+    if frame := frame_for(window, ceil_mode):
+        x, before = padded(low, x, frame.before, frame.after, fill, frame.order), frame.before[2:]
     elif x.strides[1] not in (0, 1):
         x = low.dense(x, channels_last(x.rank))
     spatial = x.strides[2:]
@@ -52,8 +64,8 @@ def lower_conv(low: CpuLowering, group: Group) -> None:
     assert node
     window, groups, rank = window_of(node), node.attrs["group"], node.output.rank
     x, weights = low.view(node.input(0)), low.view(node.input(1))
-    out = low.new(group.output, channels_last(rank))
-    if groups == 1 and suits_winograd(window, weights):
+    out = low.new_framed(group.output, channels_last(rank))
+    if _by_winograd(node):
         result = expression(group, lambda value: low.view(value).broadcast(out.shape))
         lower_winograd(low, x if x.strides[1] == 1 else low.dense(x, channels_last(rank)), weights, window, result, out)
         return
@@ -101,7 +113,7 @@ def lower_max_pool(low: CpuLowering, group: Group) -> None:
     x, window = low.view(node.input(0)), window_of(node)
     least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     patches = windows(low, x, window, least, node.attrs["ceil_mode"])
-    out = low.new(group.output, channels_last(x.rank))
+    out = low.new_framed(group.output, channels_last(x.rank))
     _reduce_windows(low, group, Term.of("ReduceMax", Term.load(patches)), out, window.kernel)
 
 
@@ -120,10 +132,10 @@ def lower_average_pool(low: CpuLowering, group: Group) -> None:
     x, window, ceil_mode = low.view(node.input(0)), window_of(node), node.attrs["ceil_mode"]
     patches = windows(low, x, window, 0, ceil_mode)
     total = Term.of("ReduceSum", Term.load(patches))
-    if patches.buffer is x.buffer or (node.attrs["count_include_pad"] and not ceil_mode):
+    if not frame_for(window, ceil_mode) or (node.attrs["count_include_pad"] and not ceil_mode):
         average = mean(total, math.prod(window.kernel))
     else:
         ones = View.of(intern(np.ones((), x.dtype))).broadcast((1, 1, *x.shape[2:]))
         inside = windows(low, ones, window, 0, ceil_mode).broadcast(patches.shape)
         average = Term.of("Div", total, Term.of("ReduceSum", Term.load(inside)))
-    _reduce_windows(low, group, average, low.new(group.output, channels_last(x.rank)), window.kernel)
+    _reduce_windows(low, group, average, low.new_framed(group.output, channels_last(x.rank)), window.kernel)

@@ -1,0 +1,212 @@
+"""Small models that between them reach every branch of the float kernels, each with feeds of awkward sizes."""
+
+import numpy as np
+
+from tests.engine.graphs import Net
+
+CASES = {}
+
+
+def case(*variants):
+    def register(build):
+        for variant in variants or [()]:
+            CASES["-".join([build.__name__, *map(str, variant)]).replace(" ", "")] = (build, variant)
+        return build
+
+    return register
+
+
+def made(name):
+    build, variant = CASES[name]
+    net = Net()
+    output, feeds = build(net, *variant)
+    return net.model(output), feeds
+
+
+@case((1, 1), (5, 3), (33, 70), (130, 16))
+def linear_gelu(net, depth, columns):
+    x = net.Add(net.MatMul(net.input("x", ["n", depth]), net.random(depth, columns, scale=0.2)), net.random(columns))
+    return net.Mul(x, net.Add(net.Erf(net.Div(x, 1.4142)), 1.0)), [{"x": net.random(n, depth)} for n in (1, 5, 13, 700)]
+
+
+@case(("bmk", "bkn"), ("b1mk", "ckn"), ("k", "bkn"), ("bmk", "k"), ("mk", "bkn"))
+def product_of_inputs(net, left, right):
+    declared = [[1 if axis == "1" else axis for axis in axes] for axes in (left, right)]
+    sizes = [dict(zip("bcmkn1", values)) for values in ((2, 3, 7, 9, 21, 1), (1, 1, 1, 1, 1, 1), (3, 2, 50, 4, 67, 1))]
+    feeds = [{"a": net.random(*map(s.get, left)), "b": net.random(*map(s.get, right))} for s in sizes]
+    return net.MatMul(net.input("a", declared[0]), net.input("b", declared[1])), feeds
+
+
+@case()
+def transposed_product_with_strided_epilogue(net):
+    product = net.MatMul(net.Transpose(net.input("x", [9, "n"])), net.random(9, 20))
+    feeds = [{"x": net.random(9, n), "y": net.random(20, n)} for n in (2, 29)]
+    return net.Greater(product, net.Transpose(net.input("y", [20, "n"]))), feeds
+
+
+@case()
+def double_product(net):
+    product = net.MatMul(net.input("x", ["n", 7], np.float64), net.random(7, 11).astype(np.float64))
+    return product, [{"x": net.random(15, 7).astype(np.float64)}]
+
+
+@case(
+    (3, 10, (3, 3), {"strides": (2, 2), "pads": (1, 1, 1, 1)}),
+    (8, 12, (3, 2), {"group": 2, "dilations": (2, 1), "pads": (0, 1, 2, 0)}),
+    (37, 37, (3, 3), {"group": 37, "pads": (1, 1, 1, 1)}),
+    (6, 6, (5, 5), {"group": 6, "strides": (2, 2), "auto_pad": "SAME_UPPER"}),
+    (19, 21, (3, 3), {"pads": (1, 1, 1, 1)}),
+    (16, 16, (3, 3), {}),
+    (192, 180, (3, 3), {"pads": (1, 0, 2, 1)}),
+    (5, 40, (1, 1), {}),
+    (4, 5, (4,), {"strides": (3,), "pads": (2, 2)}),
+    (2, 3, (2, 3, 2), {"pads": (1, 1, 1, 1, 1, 1)}),
+)
+def convolution(net, channels, filters, kernel, attrs):
+    per_group = channels // attrs.get("group", 1)
+    weights = net.random(filters, per_group, *kernel, scale=(per_group * np.prod(kernel)) ** -0.5)
+    x = net.input("x", ["n", channels, *"hwd"[: len(kernel)]])
+    feeds = [{"x": net.random(n, channels, *sizes[: len(kernel)])} for n, sizes in ((1, (5, 6, 5)), (2, (17, 12, 6)))]
+    return net.Relu(net.Conv(x, weights, net.random(filters), **attrs)), feeds
+
+
+@case(
+    ("MaxPool", {"pads": (1, 1, 1, 1), "strides": (2, 2)}),
+    ("MaxPool", {"strides": (2, 2), "ceil_mode": 1}),
+    ("AveragePool", {"pads": (1, 0, 1, 2)}),
+    ("AveragePool", {"pads": (1, 1, 1, 1), "count_include_pad": 1}),
+    ("AveragePool", {"strides": (2, 3), "ceil_mode": 1}),
+)
+def pool(net, op, attrs):
+    pooled = getattr(net, op)(net.input("x", ["n", "c", "h", "w"]), kernel_shape=(3, 3), **attrs)
+    return pooled, [{"x": net.random(*shape)} for shape in ((1, 1, 4, 5), (2, 35, 10, 11))]
+
+
+@case()
+def windows_in_a_row(net):
+    """Each writes into the margins that the next one needs."""
+    x = net.Conv(net.input("x", ["n", 3, "h", "w"]), net.random(9, 3, 1, 1))
+    x = net.Conv(net.Relu(x), net.random(9, 1, 3, 3), group=9, pads=(1, 2, 1, 0))
+    x = net.AveragePool(net.MaxPool(x, kernel_shape=(2, 2), pads=(1, 1, 0, 0)), kernel_shape=(3, 3), pads=(1, 1, 1, 1))
+    return x, [{"x": net.random(n, 3, 6, 7)} for n in (1, 3)]
+
+
+@case(("ReduceSum", (2,)), ("ReduceMax", (1,)), ("ReduceMean", (0, 2)), ("ReduceMin", (0, 1, 2)))
+def reduction(net, op, axes):
+    reduced = getattr(net, op)(net.input("x", ["a", "b", "c"]), list(axes), keepdims=0)
+    return reduced, [{"x": net.random(*shape)} for shape in ((1, 1, 1), (3, 5, 7), (2, 3, 141), (150, 9, 20))]
+
+
+@case((2,), (13,), (100,), ("c",))
+def norm_then_softmax(net, width):
+    size = 77 if width == "c" else width
+    x = net.input("x", ["n", width])
+    normal = net.LayerNormalization(x, 1.5, epsilon=0.01)
+    return net.Softmax(normal), [{"x": net.random(n, size)} for n in (1, 11, 3000)]
+
+
+@case(("ArgMax", 0), ("ArgMin", 1))
+def position(net, op, last):
+    found = getattr(net, op)(net.input("x", ["n", 9]), axis=1, select_last_index=last)
+    return found, [{"x": net.random(41, 9).round()}]
+
+
+@case()
+def movement(net):
+    x = net.input("x", ["n", 6, 5])
+    backwards = net.Transpose(net.Slice(x, [-1], [-99], [1], [-2]), perm=(0, 2, 1))
+    joined = net.Concat(backwards, net.Transpose(net.Pad(x, [0, 1, 0, 0, 2, 0], 7.0), perm=(0, 2, 1)), axis=2)
+    feeds = [{"x": net.random(n, 6, 5), "i": net.rng.integers(-5, 5, (n, 2))} for n in (1, 9)]
+    return net.Gather(joined, net.input("i", ["n", 2], np.int64), axis=1), feeds
+
+
+@case((8, 8, None), (32, 32, ("b", 1, 1, "k")), (5, 13, (1, 2, "q", "k")))
+def attention(net, depth, features, mask):
+    shapes = {"q": ("b", 2, "q", depth), "k": ("b", 2, "k", depth), "v": ("b", 2, "k", features)}
+    shapes |= {"m": mask} if mask else {}
+    for name, shape in shapes.items():
+        net.input(name, shape)
+    scores = net.Div(net.MatMul("q", net.Transpose("k", perm=(0, 1, 3, 2))), 3.0)
+    sizes = [dict(zip("bqk", values)) for values in ((1, 1, 1), (2, 1, 37), (1, 4, 9), (2, 7, 19), (3, 70, 45))]
+    feeds = [{name: net.random(*(s.get(dim, dim) for dim in shape)) for name, shape in shapes.items()} for s in sizes]
+    return net.MatMul(net.Softmax(net.Add(scores, "m") if mask else scores), "v"), feeds
+
+
+@case(
+    (6, 20, (16,), {"strides": (8,), "pads": (4, 4)}),
+    (5, 7, (2, 2), {"strides": (2, 2)}),
+    (4, 6, (3, 3), {"strides": (2, 2), "pads": (1, 1, 1, 1), "output_padding": (1, 1), "group": 2}),
+    (3, 3, (3, 2), {"strides": (2, 3), "dilations": (2, 2), "pads": (1, 0, 2, 0), "group": 3}),
+    (2, 9, (1, 3), {"strides": (2, 1), "output_padding": (1, 0)}),
+    (3, 2, (3, 4, 2), {"strides": (2, 2, 1), "auto_pad": "SAME_LOWER"}),
+)
+def transposed_convolution(net, channels, filters, kernel, attrs):
+    weights = net.random(channels, filters // attrs.get("group", 1), *kernel, scale=0.3)
+    x = net.input("x", ["n", channels, *"hwd"[: len(kernel)]])
+    feeds = [{"x": net.random(n, channels, *sizes[: len(kernel)])} for n, sizes in ((1, (1, 1, 1)), (2, (17, 6, 3)))]
+    return net.Tanh(net.ConvTranspose(x, weights, net.random(filters), **attrs)), feeds
+
+
+@case(
+    ("nearest", "asymmetric", "floor", (1, 1, 2, 2)),
+    ("nearest", "half_pixel", "round_prefer_floor", (1, 2, 0.5, 1.5)),
+    ("nearest", "align_corners", "round_prefer_ceil", (1, 1, 3, 0.75)),
+    ("linear", "half_pixel", "ceil", (1, 1, 2, 2.5)),
+    ("linear", "pytorch_half_pixel", "floor", (1, 1, 0.25, 4)),
+    ("linear", "align_corners", "floor", (1, 1, 1, 3)),
+)
+def resize(net, mode, transform, rounding, scales):
+    attrs = {"mode": mode, "coordinate_transformation_mode": transform, "nearest_mode": rounding}
+    x, scales = net.input("x", ["n", 19, "h", "w"]), np.array(scales, np.float32)
+    channels_last = net.MaxPool(x, kernel_shape=(1, 1))
+    both = net.Add(*(net.Resize(source, "", scales, **attrs) for source in (x, channels_last)))
+    return both, [{"x": net.random(*shape)} for shape in ((1, 19, 4, 2), (2, 19, 9, 37))]
+
+
+@case((0,), (1,), (-1,))
+def gather_elements(net, axis):
+    shape = ["a", 3, "c"]
+    shape[axis] = "k"
+    picked = net.GatherElements(net.input("x", ["a", 3, "c"]), net.input("i", shape, np.int32), axis=axis)
+    feeds = []
+    for sizes in ([1, 3, 1], [5, 3, 1100]):
+        x, bound, sizes[axis] = net.random(*sizes), sizes[axis], 21
+        feeds.append({"x": x, "i": net.rng.integers(-bound, bound, sizes, np.int32)})
+    return picked, feeds
+
+
+@case((0, 1), (0, 3), (1, 1), (1, 2))
+def gather_nd(net, batch_dims, depth):
+    x, indices = net.input("x", ["n", 4, 37]), net.input("i", ["n", "k", depth], np.int64)
+    feeds = [{"x": net.random(n, 4, 37), "i": net.rng.integers(-4, 4, (n, k, depth))} for n, k in ((4, 1), (5, 43))]
+    return net.GatherND(x, indices, batch_dims=batch_dims), feeds
+
+
+@case((0, 0, 0), (1, 1, 0), (-1, 0, 1), (2, 1, 1))
+def running_sum(net, axis, exclusive, reverse):
+    total = net.CumSum(net.input("x", ["a", "b", "c"]), axis, exclusive=exclusive, reverse=reverse)
+    return total, [{"x": net.random(*shape)} for shape in ((1, 1, 1), (3, 7, 45))]
+
+
+@case(("constant",), ("reflect",), ("edge",), ("wrap",))
+def padding_by_sizes(net, mode):
+    x = net.input("x", ["n", 3, "w"])
+    width = net.Sub(net.Shape(x, start=2), 4 if mode == "constant" else 1)
+    pads = net.Concat([0, 4], width, [1, 0], net.Mul(width, 0 if mode == "constant" else 2), axis=0)
+    return net.Pad(x, pads, 2.5, mode=mode), [{"x": net.random(2, 3, w)} for w in (3, 4, 41)]
+
+
+@case((0, -2), (1, 1))
+def tiled_triangle(net, upper, diagonal):
+    x = net.input("x", ["n", "r", "c"])
+    counted = net.Cast(net.Range(3, net.Add(net.Mul(net.Gather(net.Shape(x), 2), 2), 3), 2), to=1)
+    tiled = net.Tile(net.Trilu(net.Add(x, counted), diagonal, upper=upper), [2, 1, 3])
+    return tiled, [{"x": net.random(*shape)} for shape in ((1, 1, 1), (2, 5, 19))]
+
+
+@case(("DCR", "CRD"), ("CRD", "DCR"))
+def pixel_blocks(net, spread, stacked):
+    wide = net.DepthToSpace(net.input("x", ["n", 27, 2, 10]), blocksize=3, mode=spread)
+    return net.DepthToSpace(net.SpaceToDepth(wide, blocksize=2), blocksize=2, mode=stacked), [
+        {"x": net.random(2, 27, 2, 10)}
+    ]

@@ -1,0 +1,99 @@
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from scipy import special
+
+from tests.engine.cpu.cases import CASES, made
+from tests.engine.graphs import Net, assert_compiles_right, launches_of, session_of
+from tests.engine.support import assert_same
+from trunkline.errors import InvalidArgument
+from trunkline.providers.cpu import pool, provider
+from trunkline.providers.cpu.jit import compiler
+from trunkline.providers.cpu.jit.target import TARGETS, runnable_targets
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_agree_with_the_operator_definitions(name, each_target):
+    model, feeds = made(name)
+    assert launches_of(assert_compiles_right(model, *feeds))
+
+
+@pytest.mark.parametrize("target", [name for name, target in TARGETS.items() if target not in runnable_targets()])
+def test_kernels_compile_for_the_processors_that_this_is_not(target, monkeypatch):
+    pool.leader(release_gil=True)
+    compiled = []
+    monkeypatch.setattr(provider, "current_target", lambda: TARGETS[target])
+    monkeypatch.setattr(compiler, "_addresses", {})
+    monkeypatch.setattr(compiler, "_link", lambda _, *source: compiled.append(compiler.object_code(*source)) or 1)
+    for name in CASES:
+        session_of(made(name)[0])
+    machine = {"x86_64": 62, "aarch64": 183}[TARGETS[target].triple.split("-")[0]]
+    assert {int.from_bytes(code[18:20], "little") for code in compiled} == {machine}
+
+
+def fenced(nbytes, *, at_end):
+    """Bytes of 0xFF, which are NaNs, that touch a page which faults."""
+    pages = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    whole[:] = 0xFF
+    for start in (0, pages + mmap.PAGESIZE):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + start), mmap.PAGESIZE, 0) == 0
+    return whole[mmap.PAGESIZE + (pages - nbytes) * at_end :][:nbytes]
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_touch_only_their_own_memory_and_never_read_leftovers(name, at_end, monkeypatch):
+    def empty(shape, dtype):
+        return fenced(int(np.prod(shape)) * np.dtype(dtype).itemsize, at_end=at_end).view(dtype).reshape(shape)
+
+    def moved(array):
+        (copy := empty(array.shape, array.dtype))[...] = array
+        return copy
+
+    model, feeds = made(name)
+    session = session_of(model)
+    for feed in feeds:
+        expected = session.run(None, feed)
+        with monkeypatch.context() as patch:
+            patch.setattr(np, "empty", empty)
+            patch.setattr(pool, "allocate", lambda shape: fenced(shape[0], at_end=at_end))
+            for workspace in pool.POOL.idle:
+                workspace.resize(0)
+            actual = session.run(None, {name: moved(array) for name, array in feed.items()})
+        assert_same(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_thread_count_never_changes_a_bit(name):
+    model, feeds = made(name)
+    assert_same(*(session_of(model, threads=threads).run(None, feeds[-1]) for threads in (1, 5)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("op", "exact"),
+    [("Exp", np.exp), ("Log", np.log), ("Erf", special.erf), ("Tanh", np.tanh), ("Sigmoid", special.expit)],
+)
+def test_functions_are_right_to_a_few_units_in_the_last_place(op, exact, each_target):
+    net = Net()
+    model = net.model(getattr(net, op)(net.input("x", ["n"])))
+    anything = net.rng.integers(0, 2**32, 100_000, np.uint32).view(np.float32)
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -87.3, -103, 1e-45, 1]
+    x = np.concatenate([anything, net.random(100_000, scale=5), edges], dtype=np.float32)
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64)).astype(np.float32)
+    assert_same(session_of(model).run(None, {"x": x})[0], expected, rtol=6e-7, atol=2e-38)
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**40, -(2**63)])
+def test_an_index_out_of_range_is_named_and_the_next_run_is_unharmed(index):
+    net = Net()
+    table = net.random(5, 300)
+    session = session_of(net.model(net.Gather(table, net.input("i", ["n"], np.int64))))
+    indices = np.zeros(4000, np.int64)
+    indices[3456] = index
+    with pytest.raises(InvalidArgument, match=rf"Gather node 'v0': index {index} is outside the range \[-5, 4\]"):
+        session.run(None, {"i": indices})
+    assert_same(session.run(None, {"i": np.array([-5, 4])})[0], table[[0, 4]])

@@ -1,7 +1,6 @@
 """Spells out quantisation in operators that fuse, and leaves integer products in the one form that kernels take.
 
-That form is uint8 with at most one zero point, times constant weights whose zero point is the middle of their range,
-over a depth that is a multiple of 4.
+That form is uint8 with at most one zero point, times constant weights whose zero point is the middle of their range.
 """
 
 import math
@@ -11,11 +10,11 @@ import numpy as np
 from trunkline.graph import Node, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.quantize import quantization_axis, single
+from trunkline.passes.algebra import scalar_of
 from trunkline.passes.rewrite import Rules
 from trunkline.passes.views import same_op
 
 RULES = Rules()
-_DEPTH_MULTIPLE = 4
 _DEEPEST_EXACT_IN_FLOAT32 = 2**24 // 255**2
 
 
@@ -44,7 +43,7 @@ def _parameters(g: Builder, node: Node) -> tuple[Value, Value | None]:
 @RULES.on("QuantizeLinear")
 def quantize(g: Builder, node: Node) -> Value:
     (scale, zero_point), limits = _parameters(g, node), np.iinfo(node.output.dtype)
-    y = g.op("Round", g.op("Div", node.input(0), scale))
+    y = g.op("Round", node.input(0) if scalar_of(scale) == 1 else g.op("Div", node.input(0), scale))
     y = g.op("Add", y, zero_point) if zero_point else y
     y = g.op("Where", g.op("Greater", y, float(limits.min)), y, float(limits.min))  # NaN saturates low
     return g.cast(g.op("Min", y, float(limits.max)), node.output.dtype)
@@ -78,8 +77,7 @@ def plain_product(g: Builder, node: Node) -> Value | None:
         return _in_floats(g, node)
     middle = w.dtype.type(128 if w.dtype == np.uint8 else 0)
     centred = w_zero.weight and (w_zero.array == middle).all() if w_zero else middle == 0
-    missing = -int(w.shape[1 if is_conv else 0]) % _DEPTH_MULTIPLE
-    if groups > 1 and (missing or not centred):
+    if groups > 1 and (w.shape[1] == 1 or not centred):
         return _in_floats(g, node)
     if x.dtype == np.int8:
         return same_op(g, node, [_unsigned(g, x), w, _unsigned(g, x_zero or g.constant(0, np.int8)), w_zero])
@@ -88,19 +86,11 @@ def plain_product(g: Builder, node: Node) -> Value | None:
         zero = g.cast(_along(g, w_zero, (w.rank - 2) * is_conv), np.int32) if w_zero else g.constant(0, np.int32)
         excess = g.op("Mul", same_op(g, node, [x, ones, x_zero]), g.op("Sub", zero, np.int32(middle)))
         return g.op("Sub", same_op(g, node, [x, w, x_zero, middle]), excess)
-    if missing:
-        x_axis, w_axis = (1, 1) if is_conv else (x.rank - 1, 0)
-        x, w = _lengthened(g, x, x_axis, missing, np.uint8(0)), _lengthened(g, w, w_axis, missing, middle)
-        return same_op(g, node, [x, w, x_zero, middle])
     return None
 
 
 def _unsigned(g: Builder, x: Value) -> Value:
     return g.op("Add", g.cast(x, np.uint8), np.uint8(128))
-
-
-def _lengthened(g: Builder, x: Value, axis: int, extra: int, fill: np.generic) -> Value:
-    return g.op("Pad", x, [extra * (position == x.rank + axis) for position in range(2 * x.rank)], fill)
 
 
 def _in_floats(g: Builder, node: Node) -> Value:

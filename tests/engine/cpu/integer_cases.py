@@ -76,6 +76,7 @@ def worst_case(net, weight):
     ("int8", "int8", 48, 17, (1, 1), "each", {"strides": (2, 2)}),
     ("uint8", "uint8", 32, 12, (3, 2), "middle", {"group": 2, "dilations": (2, 1), "pads": (0, 1, 2, 0)}),
     ("uint8", "uint8", 8, 6, (2, 2), "each", {"group": 2, "auto_pad": "SAME_UPPER"}),
+    ("uint8", "int8", 9, 6, (3, 3), "none", {"group": 3}),
     ("int8", "int8", 19, 19, (3, 3), "middle", {"group": 19, "pads": (1, 1, 1, 1)}),
     ("uint8", "uint8", 20, 5, (4,), "one", {"strides": (3,), "pads": (2, 2)}),
 )

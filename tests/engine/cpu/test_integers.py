@@ -26,8 +26,8 @@ def test_the_tile_compiles_for_every_target(target):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_weights_are_held_once_in_8_bits_and_can_be_recovered(dtype):
     net = Net()
-    w = around(net, 60, 30, (512, 200), dtype)
-    sums = net.MatMulInteger(net.input("x", ["n", 512], np.uint8), w, np.uint8(0), dtype(128 * (dtype == np.uint8)))
+    w = around(net, 60, 30, (510, 200), dtype)
+    sums = net.MatMulInteger(net.input("x", ["n", 510], np.uint8), w, np.uint8(0), dtype(128 * (dtype == np.uint8)))
     first, second = (session_of(net.model(sums)) for _ in range(2))
     held = [set(plans_of(session)[0].steps[0].weights) for session in (first, second)]
     assert held[0] == held[1]

@@ -6,7 +6,7 @@ the quickest way is to sum in 16 bits, which is done wherever `overflow` proves 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -184,22 +184,21 @@ class _Chunk:
         self._flush(sums, lambda total: total)
 
     def widened(self, first: Val, stop: Val, weight_sums: Sequence[Val]) -> None:
-        """The even and the odd bytes in turn, as int16. A weight is left in the high byte, which saves a shift."""
+        """The even and the odd bytes apart, as int16. A weight is left in the high byte, which saves a shift."""
         f = self.f
 
-        def add(parities: Sequence[int], total: Val, a: Val, weights: Val) -> Val:
+        def add(total: Val, a: Val, weights: Val) -> Val:
             a, weights = a.bits_as(np.dtype(np.uint16)), weights.bits_as(I16)
-            for odd in parities:
-                values = (a >> 8 if odd else a & 255).bits_as(I16)
-                total += integers.pair_sums(f.target, values, weights & -256 if odd else weights << 8)
-            return total
+            total = integers.opaque(total + integers.pair_sums(f.target, (a & 255).bits_as(I16), weights << 8))
+            return total + integers.pair_sums(f.target, (a >> 8).bits_as(I16), weights & -256)
 
-        sums = self._variables([share << 8 for share in self._shares(weight_sums, self.zero_point)])
-        fits_registers = len(self.rows) * len(self._columns) <= f.target.registers // 2
-        for parities in [(0, 1)] if fits_registers else [(0,), (1,)]:
+        height = 3 * f.target.registers // 8 // len(self._columns) or 1  # weights take twice the registers here
+        for top in range(0, len(self.rows), height):
+            part = replace(self, rows=self.rows[top : top + height], result=self.result + top * self.width)
+            sums = part._variables([share << 8 for share in self._shares(weight_sums, self.zero_point)])
             with f.loop(first, stop) as quad:
-                self._step(sums, quad, partial(add, parities))
-        self._flush(sums, lambda total: total >> 8)
+                part._step(sums, quad, add)
+            part._flush(sums, lambda total: total >> 8)
 
     def weight_sums(self) -> list[Val]:
         return [(self.summary + column).load(self.f.target.lanes).bits_as(I16) for column in self._columns]

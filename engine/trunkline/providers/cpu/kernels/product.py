@@ -25,9 +25,8 @@ Tiles: TypeAlias = Callable[[Kernel, Rows, int, Callable[[View], Pointer]], Tile
 
 
 def float_tiles(k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> TileChoice:
-    return k.constants(
-        subroutines(k.target, rows.start.dtype, width, rows.step == 1, rows.height)
-    ), lambda panel, strip: ()
+    addresses = subroutines(k.target, rows.start.dtype, width, rows.step == 1, rows.height)
+    return k.constants(addresses), lambda panel, strip: ()
 
 
 def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: Tiles = float_tiles) -> None:
@@ -37,7 +36,7 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     batches, rows = size_of(out.shape[: len(batch_axes)]), size_of(out.shape[len(batch_axes) : -1])
     line_bytes = width * panels.dtype.itemsize
     row_block, row_blocks, panel_block, panel_blocks, threads = k.tiling(
-        _tiling, 5, batches, rows, panel_count, depth, line_bytes
+        _tiling, 5, batches, rows, panel_count, depth, line_bytes, int(tiles is not float_tiles)
     )
     k.tiles = batches * row_blocks * panel_blocks
 
@@ -105,13 +104,17 @@ def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Poin
     return table
 
 
-def _tiling(threads: int, batches: int, rows: int, panels: int, depth: int, line_bytes: int) -> tuple[int, ...]:
+def _tiling(
+    threads: int, batches: int, rows: int, panels: int, depth: int, line_bytes: int, prepares_rows: int
+) -> tuple[int, ...]:
     """(rows in a block, such blocks, panels in a block, such blocks, threads). A block of rows stays in L2."""
     row_cost = depth + 16  # a register tile's row takes about a cycle for each step of depth
     per_tile, _ = blocks(threads, batches * rows * panels, row_cost)
     most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _FEWEST_ROWS), _MOST_ROWS)
     if panels * depth * line_bytes <= _ROW_BLOCK_BYTES:  # small weights: whole rows, so that memory streams
         most_rows = max(min(per_tile // panels, _FEWEST_ROWS), ROWS) if panels > 1 else max(per_tile, ROWS)
+    elif prepares_rows:  # every tile prepares its rows afresh, so it takes fewer of them and more panels
+        most_rows = min(max(per_tile // panels, 3 * ROWS), most_rows)
     row_block = -(-rows // (-(-rows // most_rows) * ROWS)) * ROWS
     panel_block = -(-panels // -(-panels // max(per_tile // min(row_block, rows), 1)))
     return row_block, -(-rows // row_block), panel_block, -(-panels // panel_block), threads

@@ -7,9 +7,9 @@ import numpy as np
 from trunkline.graph import Node, Value
 from trunkline.ops.registry import INTERNAL
 from trunkline.providers.cpu.jit import BOOL, F32, I32, U8
-from trunkline.providers.cpu.kernels.cells import ACTIVATIONS, Stage, stages_of
-from trunkline.providers.cpu.kernels.overflow import QUAD
-from trunkline.providers.cpu.kernels.recurrent import Quantised, Recurrence, new_counters, recurrent, units_in_panel
+from trunkline.providers.cpu.kernels.cells import ACTIVATIONS, stages_of
+from trunkline.providers.cpu.kernels.recurrent import Recurrence, new_counters, recurrent
+from trunkline.providers.cpu.kernels.recurrent_product import Quantised, Weights
 from trunkline.providers.cpu.lowering.integer_products import from_quads, quad_panels, summaries
 from trunkline.providers.cpu.lowering.packing import panels_of
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
@@ -42,12 +42,9 @@ def lower_steps(low: CpuLowering, node: Node) -> None:
         _start(low, node.optional(4), lengths, memory)
     if lengths:
         low.fill(last, 0.0)
-    panels = [_packed(low, node.input(1), stage, only=len(stages) == 1) for stage in stages]
     gates = gates if gates.strides[-1] == 1 else low.dense(gates)
-    quantised = _quantised(low, node, panels[0]) if node.optional(6) else None
-    job = Recurrence(
-        node.attrs, stages, panels, gates, lengths, dense(5 if is_lstm else 4), quantised, states, memory, y, last
-    )
+    parameters = dense(5 if is_lstm else 4)
+    job = Recurrence(node.attrs, stages, _weights(low, node), gates, lengths, parameters, states, memory, y, last)
     low.fill(counters := new_counters(job), 0)
     with low.kernel() as k:
         recurrent(k, job, counters)
@@ -63,32 +60,37 @@ def _start(low: CpuLowering, initial: Value | None, lengths: View | None, state:
     low.compute(term, state)
 
 
-def _quantised(low: CpuLowering, node: Node, panels: View) -> Quantised:
-    excess = node.input(7).array.astype(I32) - 128 * (node.input(1).dtype == U8)
-    zero_points = View.of(intern(excess)) if excess.any() else None
-    return Quantised(summaries(low.target, panels, int(panels.shape[2])), low.view(node.input(6)), zero_points)
-
-
-def _packed(low: CpuLowering, r: Value, stage: Stage, only: bool) -> View:
-    """[direction, depth, gate * hidden] as panels that each hold all the stage's gates for a few hidden units."""
-    source, each = r.weight, units_in_panel(low.target, stage)
+def _weights(low: CpuLowering, node: Node) -> Weights:
+    """Panels are four vectors wide where they can be, so that a single row keeps the multipliers busy."""
+    source = node.input(1).weight
     assert source
-    panels = derive(f"gates {stage.gates} {each}", [source], partial(_interleaved, source, stage.gates, each))
-    if only:
-        source.give_way_to(panels, partial(_separated, source.dtype, source.shape, each))
-    return View.of(panels)
+    hidden, lanes = source.shape[1], low.target.lanes
+    width = lanes * (4 if hidden > 2 * lanes else 2 if hidden > lanes else 1)
+    panels = derive(f"gates {width}", [source], partial(_panels, source, width))
+    quantised = _quantised(low, node, source, View.of(panels)) if node.optional(6) else None
+    source.give_way_to(panels, partial(_unpacked, source.dtype, source.shape))
+    return Weights(View.of(panels), source.shape[2] // hidden, hidden, quantised)
 
 
-def _interleaved(source: Weight, gates: range, each: int) -> np.ndarray:
-    directions, hidden, _ = source.shape
-    by_gate, is_float = source.array.reshape(directions, hidden, -1, hidden)[:, :, gates], source.dtype == F32
-    margins = [(0, 0), (0, 0 if is_float else -hidden % QUAD), (0, 0), (0, -hidden % each)]
+def _quantised(low: CpuLowering, node: Node, source: Weight, panels: View) -> Quantised:
+    middle = 128 * (source.dtype == U8)
+    sums = derive("column sums", [source], lambda: source.array.sum(1, I32) - middle * source.shape[1])
+    excess = node.input(7).array.astype(I32) - middle
+    chunks = summaries(low.target, panels, int(panels.shape[2]))
+    return Quantised(chunks, low.view(node.input(6)), View.of(sums), View.of(intern(excess)) if excess.any() else None)
+
+
+def _panels(source: Weight, width: int) -> np.ndarray:
+    """[direction, depth, gate * hidden] as `Weights.panels`."""
+    (directions, hidden, _), is_float = source.shape, source.dtype == F32
+    margins = [(0, 0)] * 3 + [(0, -hidden % width)]
+    by_gate = source.array.reshape(directions, hidden, -1, hidden)
     padded = np.pad(by_gate, margins, constant_values=128 * (source.dtype == U8))
-    matrix = padded.reshape(*padded.shape[:3], -1, each).swapaxes(2, 3).reshape(*padded.shape[:2], -1)
-    return (panels_of if is_float else quad_panels)(matrix, 1, len(gates) * each)
+    matrix = padded.reshape(*padded.shape[:3], -1, width).swapaxes(2, 3).reshape(*padded.shape[:2], -1)
+    return (panels_of if is_float else quad_panels)(matrix, 1, width)
 
 
-def _separated(dtype: np.dtype, shape: tuple[int, ...], each: int, panels: np.ndarray) -> np.ndarray:
-    hidden, elements = shape[1], panels if dtype == F32 else from_quads(panels, dtype)
-    by_gate = elements.reshape(*elements.shape[:3], -1, each).transpose(0, 2, 3, 1, 4)
+def _unpacked(dtype: np.dtype, shape: tuple[int, ...], panels: np.ndarray) -> np.ndarray:
+    (directions, hidden, columns), lines = shape, panels if dtype == F32 else from_quads(panels, dtype)
+    by_gate = lines.reshape(directions, -1, columns // hidden, *lines.shape[2:]).transpose(0, 3, 2, 1, 4)
     return by_gate.reshape(*by_gate.shape[:3], -1)[:, :hidden, :, :hidden].reshape(shape)

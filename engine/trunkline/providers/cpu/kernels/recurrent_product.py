@@ -1,0 +1,146 @@
+"""The product of one step's state and the recurrent weights, which are floats or 8-bit."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trunkline.graph import Dim
+from trunkline.providers.cpu.jit import F32, I32, I64, U8, Pointer, Val
+from trunkline.providers.cpu.kernel import Kernel
+from trunkline.providers.cpu.kernels.elements import fold
+from trunkline.providers.cpu.kernels.integer_tile import IntegerTiles, sums_in_16_bits
+from trunkline.providers.cpu.kernels.overflow import QUAD
+from trunkline.providers.cpu.kernels.product import Tiles, float_tiles
+from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows
+from trunkline.providers.strided import View
+
+
+class Quantised(NamedTuple):
+    """What 8-bit weights need. All but the summaries are [direction, gate * hidden]."""
+
+    summaries: View
+    scales: View
+    column_sums: View
+    zero_points: View | None
+    """Less the middle of the range, as the weights and their sums are; None if that leaves 0."""
+
+
+class Weights(NamedTuple):
+    """`panels` is [direction, group * gate, depth, unit]: a panel is one gate of one group of hidden units."""
+
+    panels: View
+    gates: int
+    hidden: int
+    quantised: Quantised | None
+
+    @property
+    def groups(self) -> int:
+        return int(self.panels.shape[1]) // self.gates
+
+    @property
+    def width(self) -> int:
+        return int(self.panels.shape[-1])
+
+
+def element(k: Kernel, view: View, *indices: Val | int) -> Pointer:
+    """Where the leading axes have these indices."""
+    strides = [k.stride(stride) for stride in view.strides[: len(indices)]]
+    return k.pointer(view) + k.dot([k.const(index) for index in indices], strides)
+
+
+class StateProduct:
+    """`state` is `count` contiguous rows, of `most` at most."""
+
+    rows_for_each = 1
+
+    def __init__(self, k: Kernel, weights: Weights, direction: Val, state: Pointer, count: Val, most: Dim) -> None:
+        self.k, self.weights, self.direction = k, weights, direction
+        start, depth, self._tiles, spare_registers = self._prepare(state, count, most)
+        count, most = count * self.rows_for_each, most * self.rows_for_each
+        offsets = k.scratch(I64, most)
+        with k.loop(0, count) as row:
+            offsets[row] = row * depth
+        height = min((k.target.registers - spare_registers) * k.target.lanes // weights.width, ROWS)
+        self._rows = Rows(start, offsets, offsets, 1, depth, 1, count, most, height)
+        self._sums = k.scratch(weights.panels.dtype, weights.panels.shape[1] * most * weights.width)
+
+    def _prepare(self, state: Pointer, count: Val, most: Dim) -> tuple[Pointer, int, Tiles, int]:
+        """(the rows to multiply, their length, their tiles, the registers that those need beside the sums)."""
+        return state, self.weights.hidden, float_tiles, 4
+
+    def compute(self, first_group: Val, last_group: Val, gates: range, backwards: Val) -> None:
+        k, rows, width = self.k, self._rows, self.weights.width
+        tile_for, further_arguments = self._tiles(k, rows, width, lambda view: element(k, view, self.direction))
+        with k.loop(first_group, last_group) as position, k.loop(gates.start, gates.stop) as gate:
+            panel = backwards.select(first_group + last_group - 1 - position, position) * self.weights.gates + gate
+            lines = element(k, self.weights.panels, self.direction, panel)
+            with k.loop(0, (rows.count + (rows.height - 1)) // rows.height) as strip:
+                top = strip * rows.height
+                k.call(
+                    tile_for[(rows.count - top).at_most(rows.height)],
+                    *rows.arguments(k, top),
+                    *(1, lines, self._sums + (panel * rows.count + top) * width, lines, 0),
+                    *further_arguments(panel, strip),
+                )
+
+    def result(self, row: Val, unit: Val, lanes: int, gate: int) -> Val:
+        width = self.weights.width
+        panel = unit // width * self.weights.gates + gate
+        return (self._sums + (panel * self._rows.count + row) * width + unit % width).load(lanes)
+
+
+class QuantisedStateProduct(StateProduct):
+    """The state is quantised as by DynamicQuantizeLinear, with one scale for all rows.
+
+    It then fills its range, and could never be summed in 16 bits. So where that is the quick way, the high and the low
+    four bits of each row are multiplied as two rows.
+    """
+
+    def _prepare(self, state: Pointer, count: Val, most: Dim) -> tuple[Pointer, int, Tiles, int]:
+        k, hidden, depth = self.k, self.weights.hidden, QUAD * int(self.weights.panels.shape[2])
+        assert self.weights.quantised
+        self._parameters, self.rows_for_each = self.weights.quantised, 2 if sums_in_16_bits(k.target) else 1
+        self._scale, zero_point = _range_of(k, state, count * hidden, most * hidden)
+        self._zero_point, self._totals = zero_point.to(I32), k.scratch(I32, most)
+        levels = k.scratch(U8, most * depth * self.rows_for_each)
+        with k.loop(0, count) as row:
+            self._totals[row] = self._zero_point * -hidden
+            for unit, lanes in k.spans(0, k.const(hidden), hidden, 4 * k.target.lanes):
+                level = _level((state + row * hidden + unit).load(lanes), self._scale, zero_point).to(I32)
+                for extra, digits in enumerate(self._digits(level.to(U8))):
+                    levels[(row * self.rows_for_each + extra) * depth + unit] = digits
+                if self._parameters.zero_points:
+                    self._totals[row] += fold(level, Val.__add__)
+        return levels, depth, IntegerTiles(self._parameters.summaries, k.const(0)), 8
+
+    def _digits(self, level: Val) -> Iterator[Val]:
+        yield from (level >> 4, level & 15) if self.rows_for_each == 2 else (level,)
+
+    def result(self, row: Val, unit: Val, lanes: int, gate: int) -> Val:
+        def own(view: View) -> Val:
+            return (element(self.k, view, self.direction) + gate * self.weights.hidden + unit).load(lanes)
+
+        sums = super().result(row * self.rows_for_each, unit, lanes, gate)
+        if self.rows_for_each == 2:
+            sums = (sums << 4) + super().result(row * 2 + 1, unit, lanes, gate)
+        sums -= own(self._parameters.column_sums) * self._zero_point
+        if self._parameters.zero_points:
+            sums -= own(self._parameters.zero_points) * self._totals[row]
+        return sums.to(F32) * (own(self._parameters.scales) * self._scale)
+
+
+def _range_of(k: Kernel, values: Pointer, count: Val, most: Dim) -> tuple[Val, Val]:
+    """The scale and the zero point."""
+    widest = 4 * k.target.lanes
+    low, high = (k.variable(0.0, F32, widest) for _ in range(2))
+    for index, lanes in k.spans(0, count, most, widest):
+        vector = (values + index).load(lanes)
+        vector = vector.shuffle([lane % lanes for lane in range(widest)]) if 1 < lanes < widest else vector
+        low.value, high.value = low.value.at_most(vector), high.value.at_least(vector)
+    least, greatest = fold(low.value, Val.at_most), fold(high.value, Val.at_least)
+    scale = greatest.equals(least).select(1.0, (greatest - least) / 255.0)
+    return scale, _level(-least, scale, 0.0)
+
+
+def _level(x: Val, scale: Val, zero_point: Val | float) -> Val:
+    level = (x / scale).apply("roundeven") + zero_point
+    return (level > 0.0).select(level, 0.0).at_most(255.0)

@@ -84,10 +84,14 @@ def _transposed_window(sizes: Sequence[Dim], kernel: Sequence[Dim], attrs: dict)
     return Window(taps, strides, dilations, befores, afters, output)
 
 
+def transposed_window_of(node: Node) -> Window:
+    return _transposed_window(node.input(0).shape[2:], node.input(1).shape[2:], dict(node.attrs))
+
+
 def _conv_transpose_type(node: Node) -> Type:
     x, w = node.input(0), node.input(1)
     facts.require_equal(x.shape[1], w.shape[0], "the input's channels and the weights' differ")
-    output = _transposed_window(x.shape[2:], w.shape[2:], dict(node.attrs)).output
+    output = transposed_window_of(node).output
     return Type(common_dtype(node.operands), (x.shape[0], w.shape[1] * node.attrs["group"], *output))
 
 

@@ -68,11 +68,15 @@ def _resize_type(node: Node) -> Type:
     return Type(x.dtype, tuple(targets[axis][0] if axis in targets else dim for axis, dim in enumerate(x.shape)))
 
 
-def _resize_axes(node: Node) -> list[AxisMap | None]:
-    x, crops = node.input(0), node.attrs["coordinate_transformation_mode"] == _CROP
+def resized_axes(node: Node) -> dict[int, float | None]:
+    """The axes that change, each with its scale where that is not simply the ratio of the sizes."""
+    shape, crops = node.input(0).shape, node.attrs["coordinate_transformation_mode"] == _CROP
     targets = _node_targets(node).items()
-    changed = [axis for axis, (size, scale) in targets if crops or size != x.shape[axis] or scale not in (None, 1)]
-    return first_input_only(node, all_but(x.rank, *changed))
+    return {axis: scale for axis, (size, scale) in targets if crops or size != shape[axis] or scale not in (None, 1)}
+
+
+def _resize_axes(node: Node) -> list[AxisMap | None]:
+    return first_input_only(node, all_but(node.input(0).rank, *resized_axes(node)))
 
 
 def _sources(mode: str, size: int, new_size: int, scale: np.float32, region: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from trunkline.graph import OPAQUE, UNKNOWN, Dim, Graph, Type
 from trunkline.graph.facts import Facts
 from trunkline.graph.model import Port
 from trunkline.ops.builder import Builder
-from trunkline.passes import algebra, attention, distances, indices, qdq, views
+from trunkline.passes import algebra, assignments, attention, distances, indices, qdq, views
 from trunkline.passes.categories import merge_string_searches
 from trunkline.passes.dead_rows import remove_dead_rows
 from trunkline.passes.packing import pack_tokens
@@ -19,7 +19,7 @@ from trunkline.passes.rewrite import rewrite
 
 # Quantised weights stay small until the rules that want them as integers have run.
 _FOLDED_LAST = {"DequantizeLinear"}
-_SIMPLIFY = algebra.RULES + views.RULES + indices.RULES
+_SIMPLIFY = algebra.RULES + views.RULES + indices.RULES + assignments.RULES
 
 
 class Pattern(NamedTuple):

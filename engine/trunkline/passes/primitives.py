@@ -81,9 +81,9 @@ def is_infinite(g: Builder, node: Node) -> Value:
     return g.op("Or", *(g.op("Equal", node.input(0), bound if node.attrs[name] else np.nan) for bound, name in signs))
 
 
-@RULES.on("Conv")
+@RULES.on("Conv", "ConvTranspose")
 def bias_as_epilogue(g: Builder, node: Node) -> Value | None:
     if (bias := node.optional(2)) is None:
         return None
     per_channel = g.op("Reshape", bias, [-1] + [1] * (node.output.rank - 2))
-    return g.op("Add", g.op("Conv", *node.inputs[:2], **node.attrs), per_channel)
+    return g.op("Add", g.op(node.op, *node.inputs[:2], **node.attrs), per_channel)

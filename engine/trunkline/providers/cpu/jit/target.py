@@ -24,6 +24,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def converts_halves(self) -> bool:
+        """Between float16 and float32, without a library call."""
+        return self.name != "sse2"
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

@@ -3,10 +3,8 @@
 from trunkline.graph import Node
 from trunkline.providers.cpu.kernels.gather import gather
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
-from trunkline.providers.lowering import has_constant_padding
 
 native("Concat")(CpuLowering.concatenate)
-native("Pad", when=has_constant_padding)(CpuLowering.pad)
 
 
 @native("Gather", when=lambda node: node.input(1).dtype.kind == "i")

@@ -12,7 +12,7 @@ LOCK := constraints.txt
 INSTALLED := .venv/.installed
 EXAMPLES := build/examples
 # The optional features that the default tests cover.
-TEST_EXTRAS := decoders,openvino,text,s3
+TEST_EXTRAS := decoders,otel,openvino,text,s3
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(LOCK)
 INSTALL_PROJECT := $(INSTALL) --build-constraint $(LOCK) --editable
 IRIS_REQUEST := {"inputs": [{"name": "X", "shape": [1, 4], "datatype": "FP32", "data": [5.1, 3.5, 1.4, 0.2]}]}

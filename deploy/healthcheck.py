@@ -4,7 +4,7 @@ import http.client
 import os
 import sys
 
-# Not urllib, which would send the request to any proxy that the environment names.
-connection = http.client.HTTPConnection("127.0.0.1", int(os.environ["TRUNKLINE_HTTP_PORT"]), timeout=4)
+# The metrics port, which never has TLS. Not urllib, which would use any proxy that the environment names.
+connection = http.client.HTTPConnection("127.0.0.1", int(os.environ.get("TRUNKLINE_METRICS_PORT", 8002)), timeout=4)
 connection.request("GET", "/v2/health/ready")
 sys.exit(connection.getresponse().status != http.HTTPStatus.OK)

@@ -1,6 +1,7 @@
 """Errors that reach callers. Their text is sent as it is, so it must hold no paths or tracebacks."""
 
 import logging
+import os
 
 from trunkline import errors as engine_errors
 
@@ -21,6 +22,10 @@ class InvalidRequest(ServerError):
 
 class Cancelled(ServerError):
     http_status, grpc_status, reason = 400, "CANCELLED", "CANCELED"
+
+
+class Unauthenticated(ServerError):
+    http_status, grpc_status, reason = 401, "UNAUTHENTICATED", "OTHER"
 
 
 class Forbidden(ServerError):
@@ -72,7 +77,11 @@ _FROM_ENGINE: tuple[tuple[type[Exception], type[ServerError]], ...] = (
 )
 
 
-def as_server_error(error: BaseException) -> ServerError:
+def new_request_id() -> str:
+    return os.urandom(8).hex()
+
+
+def as_server_error(error: BaseException, request_id: str = "") -> ServerError:
     """Return what a caller may be told of `error`. An unexpected one is logged in full and told in outline."""
     if isinstance(error, ServerError):
         return error
@@ -81,5 +90,6 @@ def as_server_error(error: BaseException) -> ServerError:
             return kind(str(error))
     if isinstance(error, MemoryError):
         return Unavailable("the server has too little free memory for this request")
-    logger.error("unexpected error while answering a request", exc_info=error)
-    return ServerError(f"internal error ({type(error).__name__}); the server's log has the details")
+    request_id = request_id or new_request_id()
+    logger.error("unexpected error while answering a request", exc_info=error, extra={"request_id": request_id})
+    return ServerError(f"internal error ({type(error).__name__}); the server's log has the details under {request_id}")

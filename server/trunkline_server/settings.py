@@ -2,11 +2,23 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
 MIB = 1 << 20
+_SHORTEST_KEY = 16
+
+
+def _usable_key(given: SecretStr) -> SecretStr:
+    key = given.get_secret_value().strip()  # a secret made with `echo` ends in a line break
+    if len(key) < _SHORTEST_KEY or not (key.isascii() and key.isprintable()):
+        raise ValueError(f"a key must be at least {_SHORTEST_KEY} printable ASCII characters")
+    return SecretStr(key)
+
+
+ApiKey = Annotated[SecretStr, AfterValidator(_usable_key)]
+Origin = Annotated[str, Field(pattern=r"^(\*|[a-zA-Z][\w+.-]*://[^/\s*]+/?)$")]
 
 
 def _default_download_dir() -> Path:
@@ -47,6 +59,21 @@ class ServerSettings(BaseModel):
     http_timeout_secs: float = Field(75.0, gt=0, description="Seconds before an idle or stalled connection is closed.")
     grpc_acceptors: int = Field(16, ge=1, description="gRPC servers that share the port; 1 keeps it exclusive.")
     max_stream_requests: int = Field(64, ge=1, description="Most unanswered requests on one gRPC stream.")
+    grpc_keepalive_secs: float = Field(60.0, gt=0, description="Seconds between pings to a silent gRPC client.")
+    grpc_keepalive_timeout_secs: float = Field(20.0, gt=0, description="Seconds that it has to answer one.")
+    grpc_min_ping_secs: float = Field(5.0, ge=0, description="Fewest seconds between a gRPC client's own pings.")
+    grpc_max_connection_age_secs: float = Field(
+        0.0, ge=0, description="Age at which a gRPC client is told to connect again; 0 means never."
+    )
+
+    # Security
+    tls_cert_file: Path | None = Field(None, description="PEM certificate chain; turns on TLS for HTTP and gRPC.")
+    tls_key_file: Path | None = Field(None, description="Its PEM private key.")
+    tls_client_ca_file: Path | None = Field(None, description="Demand client certificates signed by these PEM CAs.")
+    api_key: ApiKey | None = Field(None, description="One API key with every right. Better given as a variable.")
+    api_keys_file: Path | None = Field(None, description="A TOML file of API keys, with their roles and priorities.")
+    allowed_origins: list[Origin] = Field([], description="Other sites whose pages may call, as https://app.example.")
+    allowed_hosts: list[str] = Field([], description="Names that clients know this server by; * is a wildcard.")
 
     # Compute
     threads: int = Field(0, ge=0, description="Compute threads in all; 0 means one for each available core.")
@@ -61,6 +88,19 @@ class ServerSettings(BaseModel):
     exit_timeout_secs: float = Field(30.0, ge=0, description="Then, seconds that accepted work has to finish.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least severity to log.")
     log_format: Literal["text", "json"] = Field("text", description="Log lines for people, or JSON for machines.")
+    access_log: bool = Field(False, description="Log a line for each request, with its id, key, status and time.")
+    otlp_endpoint: str = Field("", pattern="^(https?://.+)?$", description="Send traces to this OTLP/HTTP collector.")
+
+    @model_validator(mode="after")
+    def _tls_is_whole(self) -> Self:
+        pair = (self.tls_cert_file, self.tls_key_file)
+        if any((*pair, self.tls_client_ca_file)) and not all(pair):
+            raise ValueError("TLS needs both --tls-cert-file and --tls-key-file")
+        return self
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.api_keys_file)
 
     @property
     def allow_remote_control(self) -> bool:

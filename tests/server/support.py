@@ -51,10 +51,10 @@ class ServerProcess:
         try:
             addresses = self.wait_for_log("listening")
             self.http, self.grpc, self.metrics = (
-                addresses.get(kind, "").removeprefix("http://").removesuffix("/metrics")
+                addresses.get(kind, "").rpartition("://")[2].removesuffix("/metrics")
                 for kind in ("http", "grpc", "metrics")
             )
-            self.url = f"http://{self.http}"
+            self.url = addresses.get("http", "")
             if wait_ready:
                 verdict = self.wait_for_log("ready", "serving the other models")
                 assert verdict["message"] == "ready", self._text()

@@ -7,6 +7,7 @@ from typing import Any
 from trunkline.version import __version__
 from trunkline_server.api.classification import top_classes
 from trunkline_server.api.signature import conform
+from trunkline_server.calls import require
 from trunkline_server.errors import InvalidRequest, Unsupported
 from trunkline_server.repository import Repository, ServedModel
 from trunkline_server.request import InferRequest, InferResponse, Tensors, TensorSpec
@@ -50,6 +51,9 @@ class Core:
     def ready(self) -> bool:
         return self.repository.ready
 
+    async def health(self) -> dict[str, bool]:
+        return {"live": self.live(), "ready": self.ready()}
+
     def server_metadata(self) -> dict[str, Any]:
         return {"name": "trunkline", "version": __version__, "extensions": list(EXTENSIONS)}
 
@@ -86,6 +90,7 @@ class Core:
         ]
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        require("admin", "loading a model")
         if any(key.startswith("file:") for key in parameters):
             raise Unsupported("uploading model files is not supported; put them in the repository, then ask to load")
         config = parameters.get("config")
@@ -94,6 +99,7 @@ class Core:
         await self.repository.load(name, config)
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        require("admin", "unloading a model")
         await self.repository.unload(name, parameters.get("unload_dependents") is True)
 
 

@@ -56,7 +56,7 @@ def _exit(status: int) -> NoReturn:
 def announce(settings: ServerSettings, ports: dict[str, int | None]) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     addresses = {
-        "http": f"http://{host}:{ports['http']}",
+        "http": f"{'https' if settings.tls_cert_file else 'http'}://{host}:{ports['http']}",
         "grpc": f"{host}:{ports['grpc']}",
         "metrics": f"http://{host}:{ports['metrics']}/metrics",
     }

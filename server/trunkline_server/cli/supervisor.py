@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import socket
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +19,8 @@ from prometheus_client import Metric, generate_latest
 import trunkline as rt
 from trunkline.weights import mapped
 from trunkline_server.api import Listeners
-from trunkline_server.api.listeners import bind, scrape
+from trunkline_server.api.http.operations import Operations
+from trunkline_server.api.listeners import bind
 from trunkline_server.cli.link import Handlers, Link, LinkClosed
 from trunkline_server.cli.process import StartupError, announce
 from trunkline_server.cli.totals import Series, add_metrics, counted
@@ -42,6 +45,7 @@ class _Child:
     """Whether it has caught up with the control calls, and so gets the new ones."""
     serving: asyncio.Event = field(default_factory=asyncio.Event)
     last_metrics: list[Metric] = field(default_factory=list)
+    silent_since: float = math.inf
 
 
 class Supervisor:
@@ -59,7 +63,8 @@ class Supervisor:
             try:
                 ports = {kind: self._reserve(kind, reservations) for kind in ("http", "grpc", "metrics")}
                 if ports["metrics"] is not None:
-                    listeners.open_http("metrics", ports["metrics"], partial(scrape, self._render_metrics))
+                    operations = Operations(self._settings, self._render_metrics, partial(self._health, stop))
+                    listeners.open_http("metrics", ports["metrics"], operations.respond)
             except OSError as error:
                 raise StartupError(str(error)) from None
             announce(self._settings, ports)
@@ -141,6 +146,7 @@ class Supervisor:
             "serving": partial(self._on_serving, child),
             "control": self._control,
             "statistics": partial(self._ask_all, "statistics"),
+            "activity": partial(self._ask_all, "activity"),
         }
         child.link = await Link.over(ours, handlers)
         self._children.add(child)
@@ -185,6 +191,15 @@ class Supervisor:
     async def _ask_all(self, what: str) -> list[Any]:
         answers = await asyncio.gather(*(self._ask(child, what) for child in self._children if child.joined))
         return [answer for answer in answers if answer is not None]
+
+    async def _health(self, stop: asyncio.Event) -> dict[str, bool]:
+        """A worker that is slow to answer may only be busy; one that stays silent is hung."""
+        children, live = [child for child in self._children if child.joined], True
+        reports = await asyncio.gather(*(self._ask(child, "health") for child in children))
+        for child, report in zip(children, reports):
+            child.silent_since = math.inf if report else min(child.silent_since, time.monotonic())
+            live &= report["live"] if report else time.monotonic() - child.silent_since < self._settings.hang_secs
+        return {"live": live, "ready": not stop.is_set() and any(report and report["ready"] for report in reports)}
 
     async def _render_metrics(self) -> bytes:
         children = [child for child in self._children if child.joined]

@@ -32,6 +32,9 @@ class SharedRepository(Repository):
     async def carry_out(self, action: str, name: str, detail: Any) -> None:
         await (super().load if action == "load" else super().unload)(name, detail)
 
+    async def activity(self) -> list[dict[str, Any]]:
+        return [level for levels in await self._link.call("activity") for level in levels]
+
     async def statistics(self, models: list[ServedModel]) -> list[dict[str, Any]]:
         everyone = [entry for entries in await self._link.call("statistics") for entry in entries]
         return [
@@ -66,6 +69,12 @@ class Worker(Server):
             await self.listen()
         await self._link.call("serving", self.repository.ready)
 
+    async def report_health(self) -> dict[str, bool]:
+        return {"live": self.scheduler.live(), "ready": self.repository.ready}
+
+    async def report_activity(self) -> list[dict[str, Any]]:
+        return self.metrics.by_priority()["levels"]
+
     async def report_metrics(self) -> list[Any]:
         return list(self.metrics.registry.collect())
 
@@ -81,7 +90,11 @@ async def _main(stop: asyncio.Event) -> None:
     process.configure_logs(settings)
     worker = Worker(settings, link, first)
     handlers.update(
-        control=worker.repository.carry_out, metrics=worker.report_metrics, statistics=worker.report_statistics
+        control=worker.repository.carry_out,
+        metrics=worker.report_metrics,
+        statistics=worker.report_statistics,
+        activity=worker.report_activity,
+        health=worker.report_health,
     )
     await worker.run(stop)
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from trunkline_server.calls import CALL, Run
 from trunkline_server.errors import InvalidRequest, ServerError, as_server_error
 from trunkline_server.repository import signature
 from trunkline_server.repository.config import ModelConfig, QueueConfig
@@ -77,7 +79,10 @@ class ServedModel:
 
     async def infer(self, request: InferRequest) -> Tensors:
         """Answer a request whose tensors have been checked against `inputs`. Cancelling the call stops the work."""
-        feed, names = request.inputs, request.outputs or self._all_outputs
+        feed, names, call = request.inputs, request.outputs or self._all_outputs, CALL.get()
+        if call:
+            call.notes |= {"model": self.name, "version": self.version, "id": request.id}
+            call.caller.check_inference(request.priority)
         try:
             if self.config.max_batch_size:
                 self._check_batch_size(feed)
@@ -86,8 +91,13 @@ class ServedModel:
         except InvalidRequest:
             self.stats.count_failure()
             raise
-        timeout = request.timeout_us / 1e6
-        results = await self._scheduler.submit(self.lane, feed, names, request.priority, timeout, request.deadline)
+        timeout, cap = request.timeout_us / 1e6, call.caller.most_urgent_priority if call else 1
+        answer = self._scheduler.submit(self.lane, feed, names, request.priority, timeout, request.deadline, cap)
+        if not call:
+            return dict(zip(names, await answer))
+        submitted, call.notes["priority"] = time.monotonic(), answer.priority
+        results = await answer
+        call.runs.append(Run(submitted, answer.started, time.monotonic()))
         return dict(zip(names, results))
 
     async def _tokenize(self, inputs: Tensors) -> Tensors:

@@ -49,6 +49,7 @@ class Repository:
 
     def __init__(self, settings: ServerSettings, scheduler: Scheduler) -> None:
         self.settings = settings
+        self.metrics = scheduler.metrics
         self.draining = False
         self.listeners: list[Callable[[], None]] = []
         self._stores: list[Store] = []
@@ -148,6 +149,10 @@ class Repository:
     async def statistics(self, models: list[ServedModel]) -> list[dict[str, Any]]:
         """Their entries in the statistics extension. A worker's repository adds those of its peers."""
         return [model.stats.statistics() for model in models]
+
+    async def activity(self) -> list[dict[str, Any]]:
+        """Cumulative counts by model and priority. A worker's repository lists those of its peers too."""
+        return self.metrics.by_priority()["levels"]
 
     def failures(self) -> dict[str, str]:
         return {entry.name: entry.failure() for entry in self._listed() if entry.failures}

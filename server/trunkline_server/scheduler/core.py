@@ -33,10 +33,13 @@ _FIRST_BULK_PRIORITY = 6
 """GPUs have six priorities for their streams. From this one on, requests share the lowest."""
 
 
-class _Answer(asyncio.Future[list[Any]]):
+class Answer(asyncio.Future[list[Any]]):
     """Tells the scheduler of a cancellation at once. A done callback would cost every request a turn of the loop."""
 
     on_cancel: Any = None
+    priority = 0
+    started = 0.0
+    """When its compute began, once it has a result."""
 
     def cancel(self, msg: Any = None) -> bool:
         cancelled = super().cancel(msg)
@@ -114,14 +117,16 @@ class Scheduler:
         priority: int = 0,
         timeout: float = 0.0,
         deadline: float | None = None,
-    ) -> asyncio.Future[list[Any]]:
+        most_urgent: int = 1,
+    ) -> Answer:
         """Queue a request and return a future of its outputs; cancelling that stops the work.
 
         `timeout` is in seconds and subject to the model's policy. `deadline`, by `time.monotonic`, always binds.
-        Raises `Overloaded` if the request is refused.
+        `most_urgent` bounds even the model's default priority. Raises `Overloaded` if the request is refused.
         """
-        now, answer, route = monotonic(), _Answer(), lane.route(tuple(outputs))
-        flow, policy, level = lane.level(priority)
+        now, answer, route = monotonic(), Answer(), lane.route(tuple(outputs))
+        answer.priority = max(lane.policy.priority_for(priority), most_urgent)
+        flow, policy, level = lane.level(answer.priority)
         layout = route.layout_of(inputs)
         call = Call(
             flow,
@@ -292,6 +297,7 @@ class Scheduler:
         call.level.latency.observe(now - call.arrived)
         call.level.queue_time.observe(call.started - call.arrived)
         self._settle(call)
+        cast(Answer, call.future).started = call.started
         call.future.set_result(outputs)
 
     def _fail(self, call: Call, error: ServerError) -> None:
@@ -315,7 +321,7 @@ class Scheduler:
     def _settle(self, call: Call) -> None:
         call.settled = True
         call.inputs, call.parts = {}, None
-        cast(_Answer, call.future).on_cancel = None  # breaks the cycle, so that arrays are freed without the collector
+        cast(Answer, call.future).on_cancel = None  # breaks the cycle, so that arrays are freed without the collector
         if call.timer is not None:
             call.timer.cancel()
             call.timer = None

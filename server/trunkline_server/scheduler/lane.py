@@ -73,9 +73,8 @@ class Lane:
         elif not self.batched:
             logger.info("requests run singly: %s", self.batching_reason, extra=fields)
 
-    def level(self, asked: int) -> tuple[Flow, LevelPolicy, LevelStats]:
-        """Return the queue, policy and counters for a request that asks for this priority."""
-        priority = self.policy.priority_for(asked)
+    def level(self, priority: int) -> tuple[Flow, LevelPolicy, LevelStats]:
+        """Return the queue, policy and counters for requests of this priority."""
         if priority not in self._levels:
             self._levels[priority] = (
                 Flow(self.profile, priority),

@@ -26,6 +26,8 @@ class Sharing:
     logical_bytes: int
     resident_bytes: int
     models: list[ModelMemory]
+    groups: Counter[tuple[ModelId, ...]]
+    """Bytes held, by exactly which models use them."""
 
 
 def measure_sharing(usages: Mapping[ModelId, Mapping[Hashable, int]]) -> Sharing:
@@ -48,4 +50,4 @@ def measure_sharing(usages: Mapping[ModelId, Mapping[Hashable, int]]) -> Sharing
             memory.exclusive_bytes += nbytes if len(members) == 1 else 0
             memory.shares_with.update({peer: nbytes for peer in members if peer != model})
     logical = sum(memory.logical_bytes for memory in models.values())
-    return Sharing(logical, groups.total(), list(models.values()))
+    return Sharing(logical, groups.total(), list(models.values()), groups)

@@ -162,4 +162,4 @@ async def test_a_port_in_use_is_named(http):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(OSError, match=rf"gRPC on 127\.0\.0\.1:{port}: Address already in use"):
-            await Listeners(ServerSettings(grpc_port=port)).open_grpc(None)
+            await Listeners(ServerSettings(grpc_port=port)).open_grpc(None, None, None)

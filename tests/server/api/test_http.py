@@ -168,7 +168,7 @@ def test_what_perf_analyzer_reads(web):
 
 
 def test_the_docs_have_a_working_example_for_each_model(web):
-    assert web.get("/", follow_redirects=True).url.path == "/docs"
+    assert web.get("/docs").status_code == 200
     paths = web.get("/openapi.json").json()["paths"]
     examples = {path: entry["post"] for path, entry in paths.items() if path.endswith("/infer") and "{" not in path}
     assert len(examples) == len(web.get("/v2/models").json()["models"])

@@ -1,6 +1,7 @@
 """The infer call over gRPC, unary and streamed."""
 
 import asyncio
+import contextlib
 import time
 from functools import lru_cache
 from typing import Any
@@ -11,8 +12,9 @@ from google.protobuf.message import DecodeError
 
 from trunkline_server.api import tensors
 from trunkline_server.api.core import Core
+from trunkline_server.api.gate import Gate
 from trunkline_server.api.tensors import shown
-from trunkline_server.errors import InvalidRequest, ServerError, TooLarge, as_server_error
+from trunkline_server.errors import InvalidRequest, ServerError, TooLarge, Unauthenticated, as_server_error
 from trunkline_server.protos import message_class
 from trunkline_server.request import DATATYPES, InferRequest, InferResponse, whole_number
 
@@ -22,6 +24,7 @@ _StreamResponse = message_class("inference.ModelStreamInferResponse")
 
 _INLINE_BYTES = 1 << 20
 _MAX_TENSORS = 1 << 14
+_UNATTENDED = contextlib.nullcontext()
 # For each datatype, its field of InferTensorContents and the type of that field.
 _CONTENTS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
@@ -44,6 +47,11 @@ async def infer(core: Core, message: Any, size: int, context: grpc.aio.ServicerC
     if tensors.is_slow_to_encode(response.outputs.values()):
         return await asyncio.to_thread(write_response, response, streamed)
     return write_response(response, streamed)
+
+
+def headers_of(context: grpc.aio.ServicerContext) -> dict[bytes, bytes]:
+    """A call's metadata in the form of HTTP's headers, less its binary entries."""
+    return {key.encode(): value.encode() for key, value in context.invocation_metadata() or () if type(value) is str}
 
 
 def read_parameters(parameters: Any) -> dict[str, Any]:
@@ -125,12 +133,14 @@ class InferStream:
     the order of arrival. With `window` of them unanswered it stops reading, and flow control holds the caller back.
     """
 
-    def __init__(self, core: Core, context: grpc.aio.ServicerContext, window: int) -> None:
+    def __init__(self, core: Core, gate: Gate, context: grpc.aio.ServicerContext, window: int) -> None:
         self._core = core
+        self._gate = gate
         self._context = context
         self._room = asyncio.Semaphore(window)
         self._replies: asyncio.Queue[asyncio.Task[bytes | ServerError] | None] = asyncio.Queue()
-        self._errors_end_it = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
+        self._headers = headers_of(context)
+        self._errors_end_it = self._headers.get(b"triton_grpc_error") == b"true"
 
     async def run(self) -> None:
         reader = asyncio.create_task(self._read())
@@ -154,14 +164,21 @@ class InferStream:
         finally:
             self._replies.put_nowait(None)
 
+    def _attend(self) -> contextlib.AbstractContextManager[None]:
+        """Each message is a call of its own, so a key that is withdrawn ends the streams that were opened with it."""
+        if not self._gate.watchful:
+            return _UNATTENDED
+        return self._gate.attend(self._gate.begin(self._headers), "grpc", "ModelStreamInfer", self._headers)
+
     async def _answer(self, data: bytes) -> bytes | ServerError:
         message = None
         try:
-            message = parse(INFER_REQUEST, data)
-            return await infer(self._core, message, len(data), self._context, streamed=True)
+            with self._attend():
+                message = parse(INFER_REQUEST, data)
+                return await infer(self._core, message, len(data), self._context, streamed=True)
         except Exception as error:
             failure = as_server_error(error)
-        if self._errors_end_it:
+        if self._errors_end_it or isinstance(failure, Unauthenticated):
             return failure
         inner = {"id": message.id if message else "", "parameters": {"triton_final_response": {"bool_param": True}}}
         return _StreamResponse(error_message=str(failure), infer_response=inner).SerializeToString()

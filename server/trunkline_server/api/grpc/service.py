@@ -12,7 +12,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from trunkline_server import protos
 from trunkline_server.api import tensors
 from trunkline_server.api.core import Core
-from trunkline_server.api.grpc.infer import INFER_REQUEST, InferStream, infer, parse, read_parameters
+from trunkline_server.api.gate import REQUEST_ID, Gate
+from trunkline_server.api.grpc.infer import INFER_REQUEST, InferStream, headers_of, infer, parse, read_parameters
 from trunkline_server.errors import Unsupported, as_server_error
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -21,16 +22,21 @@ Call: TypeAlias = Callable[[Any, Context], Awaitable[bytes | None]]
 _SERVICE = protos.POOL.FindServiceByName("inference.GRPCInferenceService")
 _MAX_DETAILS = 2000  # they travel in a header, which clients limit to 8 KiB
 _HEALTH_WATCH_SECONDS = 0.5
+_PROBES = ("ServerLive", "ServerReady")
 
 
-def add_services(servers: list[grpc.aio.Server], core: Core, stream_window: int) -> None:
+def add_services(servers: list[grpc.aio.Server], core: Core, gate: Gate, stream_window: int) -> None:
     async def model_infer(data: bytes, context: Context) -> bytes:
         return await infer(core, parse(INFER_REQUEST, data), len(data), context, streamed=False)
 
     async def model_stream_infer(_: Any, context: Context) -> None:
-        await InferStream(core, context, stream_window).run()
+        if gate.keys:
+            gate.keys.identify(headers_of(context))
+        await InferStream(core, gate, context, stream_window).run()
 
     calls = {"ModelInfer": model_infer} | _small_calls(core) | _refusals()
+    if gate.watchful:
+        calls = {name: _attended(gate, name, call) for name, call in calls.items()}
     handlers = {name: grpc.unary_unary_rpc_method_handler(_entry(call)) for name, call in calls.items()}
     handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(_entry(model_stream_infer))
     names, pool = _reflected_services()
@@ -50,6 +56,16 @@ def _entry(call: Call) -> Call:
             failure = as_server_error(error)
         await context.abort(grpc.StatusCode[failure.grpc_status], str(failure)[:_MAX_DETAILS])
         return None
+
+    return handle
+
+
+def _attended(gate: Gate, name: str, answer: Call) -> Call:
+    async def handle(request: Any, context: Context) -> bytes | None:
+        call = gate.begin(headers := headers_of(context))
+        context.set_trailing_metadata(((REQUEST_ID.decode(), call.request_id),))
+        with gate.attend(call, "grpc", name, headers, public=name in _PROBES):
+            return await answer(request, context)
 
     return handle
 

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from trunkline.version import __version__
 from trunkline_server.api import tensors
+from trunkline_server.api.console import console_router
 from trunkline_server.api.core import Core
 from trunkline_server.api.http import schemas
 from trunkline_server.api.http.examples import add_model_examples
@@ -16,6 +17,7 @@ from trunkline_server.api.http.infer import infer
 from trunkline_server.api.http.messages import HttpRequest, error_reply, refusal
 from trunkline_server.api.http.routing import as_response, body_schema, read_body, route
 from trunkline_server.api.http.text import text_router
+from trunkline_server.calls import CALL
 from trunkline_server.errors import ServerError, Unsupported, as_server_error
 
 _MODEL = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
@@ -33,15 +35,24 @@ def create_app(core: Core) -> FastAPI:
     )
     app.add_exception_handler(ServerError, _server_error)
     app.add_exception_handler(HTTPException, _routing_error)
-    for router in (_health(core), _models(core), text_router(core), _repository(core), _refusals()):
+    for router in (
+        _health(core),
+        _models(core),
+        text_router(core),
+        _repository(core),
+        _refusals(),
+        console_router(core),
+    ):
         app.include_router(router)
-    app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
+    app.add_api_route("/", lambda: RedirectResponse("console"), include_in_schema=False)
     add_model_examples(app, core.repository)
     return app
 
 
 async def _server_error(request: Request, error: Exception) -> Response:
     failure = as_server_error(error)
+    if call := CALL.get():
+        call.failure = failure
     reply = error_reply(failure)
     if request.scope["path"].endswith("/v1/embeddings"):  # OpenAI's clients show the text only from their own form
         kind = "invalid_request_error" if failure.http_status < 500 else "server_error"

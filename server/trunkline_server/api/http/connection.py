@@ -7,6 +7,7 @@ applies the limits on size and time to every route, and cancels a request's work
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, cast
@@ -14,19 +15,32 @@ from typing import Any, cast
 import httptools
 from uvicorn.server import ServerState
 
-from trunkline_server.api.http.messages import Handler, HttpRequest, Reply, error_reply, refusal, too_large
-from trunkline_server.errors import as_server_error
+from trunkline_server.api.http.messages import Handler, HttpRequest, Reply, Screen, error_reply, refusal, too_large
+from trunkline_server.errors import Overloaded, as_server_error
 from trunkline_server.settings import ServerSettings
 
 MAX_HEAD_BYTES = 64 << 10
 SLOWEST_BYTES_PER_SECOND = 16 << 10
 """A transfer at least this fast never times out, however long it is."""
 _BYTES_A_TURN = 1 << 20
+_SMALL_BODY_BYTES = 256 << 10
+"""About what one read brings, so nothing is gained by refusing a smaller body early."""
+
+
+@dataclass
+class Intake:
+    """What a port's connections share: who may send a large body, and room for those that are still arriving."""
+
+    room: int
+    screen: Screen = lambda _: None
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, handler: Handler, settings: ServerSettings, server_state: ServerState, **_: Any) -> None:
+    def __init__(
+        self, handler: Handler, intake: Intake, settings: ServerSettings, server_state: ServerState, **_: Any
+    ) -> None:
         self._handler = handler
+        self._intake = intake
         self._max_body = int(settings.max_body_bytes)
         self._timeout = settings.http_timeout_secs
         self._server = server_state
@@ -35,6 +49,7 @@ class Connection(asyncio.Protocol):
 
         self._request: HttpRequest | None = None  # the one that is arriving
         self._received = 0  # bytes of it, not counting the read that it began in
+        self._held = 0  # bytes of the intake's room that it takes
         self._waiting: deque[tuple[HttpRequest | Reply, bool]] = deque()  # each with whether to keep alive after it
         self._worker: asyncio.Task[None] | None = None
         self._drained: asyncio.Future[None] | None = None
@@ -53,6 +68,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._server.connections.discard(cast(Any, self))
         self._timer.cancel()
+        self._release_room()
         if self._worker:
             self._worker.cancel()
         del self._parser  # it refers back to us, which would keep our buffers until a garbage collection
@@ -108,15 +124,21 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         request = self._arriving
         request.method = self._parser.get_method()
-        if int(request.headers.get(b"content-length", 0)) > self._max_body:
+        if (length := int(request.headers.get(b"content-length", 0))) > self._max_body:
             self._refuse(error_reply(too_large(self._max_body)))
+        elif (length > _SMALL_BODY_BYTES or b"transfer-encoding" in request.headers) and (
+            refused := self._intake.screen(request)
+        ):
+            self._refuse(refused)
         elif b"expect" in request.headers and not self._worker:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
         request = self._arriving
-        if len(request.body) + len(part) > self._max_body:
+        if (size := len(request.body) + len(part)) > self._max_body:
             self._refuse(error_reply(too_large(self._max_body)))
+        elif size > _SMALL_BODY_BYTES and not self._take_room(len(part)):
+            self._refuse(error_reply(Overloaded("too many large requests are arriving at once (--max-queued-bytes)")))
         elif not request.body:
             request.body = part
         else:
@@ -133,6 +155,8 @@ class Connection(asyncio.Protocol):
 
     def _enqueue(self, item: HttpRequest | Reply, keep_alive: bool) -> None:
         self._request = None
+        if self._held:
+            self._release_room()
         self._discarding = not keep_alive
         self._waiting.append((item, keep_alive))
         if self._worker:
@@ -147,6 +171,8 @@ class Connection(asyncio.Protocol):
     def _refuse(self, reply: Reply) -> None:
         """Send `reply` after those that are owed, and ignore the rest of what the caller sends."""
         if not self._discarding:
+            if self._request:
+                self._request.body = b""
             self._enqueue(reply, keep_alive=False)
 
     async def _answer_waiting(self) -> None:
@@ -184,12 +210,23 @@ class Connection(asyncio.Protocol):
 
     def _half_close(self) -> None:
         # Closing a socket with unread data resets it, and the caller would lose the reply.
-        if self._transport.can_write_eof() and not (self._stopping or self._transport.is_closing()):
-            self._transport.write_eof()
-        else:
+        if self._stopping or self._transport.is_closing():
             self._transport.close()
+        elif self._transport.can_write_eof():  # TLS cannot; there the caller closes, or else the timer does
+            self._transport.write_eof()
 
     # Limits and oddities
+
+    def _take_room(self, size: int) -> bool:
+        if self._discarding or size > self._intake.room:
+            return False
+        self._intake.room -= size
+        self._held += size
+        return True
+
+    def _release_room(self) -> None:
+        self._intake.room += self._held
+        self._held = 0
 
     def _check_overhead(self, request: HttpRequest) -> None:
         if not request.method:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import orjson
 
 from trunkline_server.api.tensors import Buffer, shown
-from trunkline_server.errors import InvalidRequest, Overloaded, ServerError, TooLarge, Unsupported
+from trunkline_server.errors import InvalidRequest, Overloaded, ServerError, TooLarge, Unauthenticated, Unsupported
 
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
@@ -31,6 +31,10 @@ class HttpRequest:
     """By lower-case name."""
     body: bytes | bytearray
 
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0].rstrip(b"/")
+
 
 @dataclass(slots=True)
 class Reply:
@@ -42,12 +46,16 @@ class Reply:
 
 
 Handler: TypeAlias = Callable[[HttpRequest], Awaitable[Reply]]
+Screen: TypeAlias = Callable[[HttpRequest], Reply | None]
+"""Judges a request by its head, and may refuse it before its body comes."""
 
 
 def error_reply(error: ServerError) -> Reply:
     reply = refusal(error.http_status, str(error))
     if isinstance(error, Overloaded):
         reply.headers = (*reply.headers, (b"retry-after", b"%d" % math.ceil(error.retry_after)))
+    elif isinstance(error, Unauthenticated):
+        reply.headers = (*reply.headers, (b"www-authenticate", b"Bearer"))
     return reply
 
 

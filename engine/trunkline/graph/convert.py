@@ -37,7 +37,7 @@ class Converter:
 
     def body(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope) -> list[Value]:
         """Adds every node's outputs to `scope`, and returns the values named by `outputs`."""
-        for proto in _sorted(nodes):
+        for proto in sorted_nodes(nodes):
             for name, value in zip(proto.output, self._node(proto, scope)):
                 if name:
                     scope[name] = value
@@ -169,17 +169,17 @@ def _look_up(name: str, scope: Scope, user: str) -> Value:
     return value
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def names_read(node: onnx.NodeProto) -> set[str]:
     graphs = (attr.g for attr in node.attribute if attr.type == AttributeProto.GRAPH)
     return set(node.input).union(*map(_free_names, graphs))
 
 
 def _free_names(graph: onnx.GraphProto) -> set[str]:
     defined = {*(info.name for info in graph.input), *(name for node in graph.node for name in node.output)}
-    return {info.name for info in graph.output}.union(*map(_reads, graph.node)) - defined
+    return {info.name for info in graph.output}.union(*map(names_read, graph.node)) - defined
 
 
-def _sorted(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The file's order wherever it is valid. The standard asks for sorted nodes, but ONNX Runtime does not."""
     nodes = list(nodes)
     producers: dict[str, int] = {}
@@ -187,7 +187,7 @@ def _sorted(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         for name in filter(None, node.output):
             if producers.setdefault(name, position) != position:
                 raise InvalidGraph(f"{name!r} is the output of two nodes")
-    needs = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
+    needs = [{producers[name] for name in names_read(node) if name in producers} for node in nodes]
     users = defaultdict(list)
     for position, needed in enumerate(needs):
         for producer in needed:

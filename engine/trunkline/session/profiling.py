@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -90,6 +90,17 @@ class Trace:
         self.path = f"{prefix}_{now:%Y-%m-%d_%H-%M-%S}_{now.microsecond // 1000:03}.json"
         self._spans: list[_Span] = []
         self._records = 0
+
+    @classmethod
+    def of_runs(cls, runs: Mapping[str, Sequence[Timing]]) -> list[dict[str, Any]]:
+        """The events of runs that were timed earlier, laid side by side from one moment."""
+        events: list[dict[str, Any]] = []
+        for row, (name, timings) in enumerate(item for item in runs.items() if item[1]):
+            trace = cls("")
+            trace._origin_ns = min(timing.start_ns for timing in timings)
+            trace._spans = [_Span(name, trace._origin_ns, max(timing.end_ns for timing in timings), row, timings)]
+            events += trace._events()
+        return events
 
     def add(self, name: str, start_ns: int, timings: Sequence[Timing] = ()) -> None:
         """Something that began at `start_ns` and ends now."""

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from trunkline_server.cli.serve import ServeCommand, serve
+from trunkline_server.cli.tools.commands import COMMANDS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -14,6 +15,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=ServeCommand)(serve)
+for command in COMMANDS:
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -54,7 +54,7 @@ class Lowering(ABC):
         return () if value in self.graph.outputs else source.order
 
     def new_framed(self, value: Value, order: Sequence[int]) -> View:
-        """Like `new`, for a kernel that writes through any strides: it leaves room for the margins that a reader wants."""
+        """Like `new`, for a kernel that writes through any strides: it leaves the margins that a reader wants."""
         frame = self.wanted_frames.get(value)
         if frame is None or frame.order != tuple(order):
             return self.new(value, order)

@@ -9,7 +9,7 @@ from tests.engine.support import assert_same, run_onnxruntime
 def test_every_spelling_is_fused_into_one_native_call_that_can_be_batched(masking):
     net = Encoder(masking)
     model, feeds = net.model(net.hidden), net.feeds()
-    # A row with every key at -10000 rounds its scores to a thousandth, so it magnifies any difference in their last bit.
+    # A row with every key at -10000 rounds its scores to a thousandth, which magnifies a difference in their last bit.
     feeds = feeds[1:] if masking == "mild" else feeds
     session = assert_compiles_right(model, *feeds)
     assert_same(session.run(None, feeds[0]), run_onnxruntime(model, feeds[0]), rtol=2e-5, atol=2e-5)

@@ -33,7 +33,7 @@ class Job(IntEnum):
 
     NEXT = 0
     LIMIT, FIRST, FUNCTION, ARGUMENTS, HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA = range(16, 26)
-    FLOAT_MODE, SPINS = range(26, 28)
+    FLOAT_MODE, SPINS, FLAG, CLOSED_AT = range(26, 30)
     DONE = 32
     ERROR, STEP, TILE, BOARD, INDEX = range(48, 53)
 
@@ -66,7 +66,7 @@ def leader(target: Target) -> Function:
         entry = table + Table.HEADER_WORDS + table[Table.SLOTS] + step * Entry.WORDS
         function, tiles, arguments = entry[Entry.FUNCTION], entry[Entry.TILES], table + entry[Entry.ARGUMENTS]
         _mark(f, board, table, step, tile.value)
-        with f.when((job[Job.HELPERS] > 0) & (tiles - tile.value > 1)):
+        with f.when((job[Job.HELPERS] > 0) & (tiles - tile.value > 1) & flag.atomic_load().equals(0)):
             job[Job.FUNCTION], job[Job.ARGUMENTS] = function, arguments.address()
             tile.value = _share(f, job, board, flag, tile.value, tiles)
         with f.while_(lambda: (tile.value < tiles) & flag.atomic_load().equals(0) & job[Job.ERROR].equals(0)):
@@ -121,7 +121,7 @@ def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, first_tile:
     """Runs a step with the workers. Returns the first tile that nobody ran, which is `tiles` unless interrupted."""
     first = job[Job.LIMIT] - first_tile
     limit = first + tiles
-    job[Job.FIRST] = first
+    job[Job.FIRST], job[Job.FLAG], job[Job.CLOSED_AT] = first, flag.address(), limit
     (job + Job.LIMIT).atomic("xchg", limit)
     with f.loop(0, job[Job.HELPERS].at_most(tiles - 1)) as helper:
         worker = _helper(job, board, helper)
@@ -131,19 +131,16 @@ def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, first_tile:
         with f.when(asleep.atomic_load().differs(0)), f.when(asleep.atomic("xchg", 0).differs(0)):
             f.call(board[Board.RELEASE], worker[Worker.LOCK])
     ticket = f.variable((job + Job.NEXT).atomic_load())
-    with f.while_(lambda: (ticket.value < limit) & flag.atomic_load().equals(0)):
+    with f.while_(lambda: ticket.value < limit):
         _try_tile(f, job, ticket.value, f.const(0))
         ticket.value = (job + Job.NEXT).atomic_load()
-    with f.when(ticket.value < limit):
-        ticket.value = (job + Job.NEXT).atomic("xchg", limit)
-        (job + Job.DONE).atomic("add", limit - ticket.value)
     spins = f.variable(0)
     with f.while_(lambda: (job + Job.DONE).atomic_load() < limit):
         f.relax()
         spins.value += 1
         with f.when(spins.value > _SPINS_BEFORE_YIELDING):
             f.call(board[Board.YIELD])  # the last tile's thread may be waiting for this core
-    return ticket.value - first
+    return job[Job.CLOSED_AT] - first
 
 
 def _try_tile(f: Function, job: Pointer, ticket: Val, participant: Val) -> None:
@@ -155,7 +152,13 @@ def _try_tile(f: Function, job: Pointer, ticket: Val, participant: Val) -> None:
         error = f.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.ARENA], ticket - job[Job.FIRST], scratch)
         with f.when(error.differs(0)):
             job[Job.ERROR] = error
-        (job + Job.DONE).atomic("add", 1)
+        # Whoever sees the flag closes the step, since the leader may be the very thread that lost its core.
+        finished = f.variable(1)
+        with f.when(error.differs(0) | f.at(job[Job.FLAG], I64).atomic_load().differs(0)):
+            unclaimed = (job + Job.NEXT).atomic("xchg", job[Job.LIMIT])
+            with f.when(unclaimed < job[Job.LIMIT]):
+                job[Job.CLOSED_AT], finished.value = unclaimed, job[Job.LIMIT] - unclaimed + 1
+        (job + Job.DONE).atomic("add", finished.value)
 
 
 def worker(target: Target) -> Function:

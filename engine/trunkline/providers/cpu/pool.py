@@ -21,10 +21,11 @@ _ADDRESS = ctypes.c_void_p
 class Workspace:
     """A job, and the arena for its temporary buffers. One run holds it at a time."""
 
-    __slots__ = ("_arena", "address", "capacity", "job")
+    __slots__ = ("_arena", "address", "capacity", "job", "on_board")
 
     def __init__(self, job: np.ndarray) -> None:
         self.job, self.address = job, job.ctypes.data
+        self.on_board = bool(job[Job.INDEX] < MOST_JOBS)
         self.resize(0)
 
     def resize(self, nbytes: int) -> None:
@@ -77,6 +78,8 @@ class Pool:
 
     def give_back(self, workspace: Workspace) -> None:
         """The memory that a huge request or a burst took returns to the system."""
+        if not workspace.on_board:
+            return  # kept, it would make a later run work alone
         if workspace.capacity > _KEPT_ARENA_BYTES or len(self.idle) > default_thread_count():
             workspace.resize(0)
             self.idle.insert(0, workspace)

@@ -1,6 +1,7 @@
-"""Starts Trunkline or Triton on a set of ONNX files, and stops it again."""
+"""Starts Trunkline or one of its peers on a set of ONNX files, and stops it again."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -10,7 +11,7 @@ import sysconfig
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -21,35 +22,57 @@ from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks.models import CACHE
 
-TRITON_PACKAGE = "nvidia-pytriton==0.7.0"
+PACKAGES = {
+    "triton": ["nvidia-pytriton==0.7.0"],
+    "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0", "httptools"],
+    "kserve": ["kserve==0.21.0"],
+}
+PLAIN_BATCHING = "max_batch_size: 32 dynamic_batching {}"
+PRIORITIES = """
+    max_batch_size: 256
+    dynamic_batching {
+      priority_levels: 9 default_priority_level: 5
+      default_queue_policy { default_timeout_microseconds: 600000000 allow_timeout_override: true }
+    }
+"""
 START_SECONDS = 120
+STOP_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Server:
     url: str
+    grpc_address: str
     process: subprocess.Popen
 
-    def resident_mebibytes(self) -> float:
+    def processes(self) -> list[psutil.Process]:
         root = psutil.Process(self.process.pid)
-        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) / 2**20
+        return [root, *root.children(recursive=True)]
+
+    def resident_mebibytes(self) -> float:
+        return sum(process.memory_info().rss for process in self.processes()) / 2**20
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
 
 @contextlib.contextmanager
-def trunkline(models: Mapping[str, Path], threads: int) -> Iterator[Server]:
-    """With no configuration but the thread count."""
+def trunkline(models: Mapping[str, Path], threads: int, flags: Sequence[str] = ()) -> Iterator[Server]:
+    """With no configuration but the thread count and `flags`. Metrics are on."""
     with tempfile.TemporaryDirectory() as repository:
         for name, path in models.items():
             shutil.copyfile(path, Path(repository, f"{name}.onnx"))
         command = [sys.executable, "-m", "trunkline_server.cli", "serve", repository, "--threads", str(threads)]
-        with _running([*command, "--grpc-port", "0", "--metrics-port", "0"], {}) as server:
+        with _running([*command, *flags, "--metrics-port", "0"], {}, models) as server:
             yield server
 
 
 @contextlib.contextmanager
-def triton(models: Mapping[str, Path], threads: int, instances: int = 1) -> Iterator[Server]:
-    """ONNX Runtime in Triton's Python backend, the one backend that a package ships; batching and priorities on."""
-    environment = _triton_environment()
+def triton(
+    models: Mapping[str, Path], threads: int, instances: int = 1, batching: str = PRIORITIES
+) -> Iterator[Server]:
+    """ONNX Runtime in Triton's Python backend, the one backend that a package ships."""
+    environment = _environment("triton")
     (packages,) = environment.glob("lib/python*/site-packages")
     home = packages / "pytriton/tritonserver"
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,25 +83,39 @@ def triton(models: Mapping[str, Path], threads: int, instances: int = 1) -> Iter
         for name, path in models.items():
             (repository / name / "1").mkdir(parents=True)
             shutil.copy(Path(__file__).with_name("triton_model.py"), repository / name / "1/model.py")
-            (repository / name / "config.pbtxt").write_text(_triton_config(path, threads // instances, instances))
+            (repository / name / "config.pbtxt").write_text(
+                _triton_config(path, threads // instances, instances) + batching
+            )
         command = [home / "bin/tritonserver", "--model-repository", repository, "--backend-directory", backend.parent]
-        command += ["--http-address", "127.0.0.1", "--allow-grpc", "false", "--allow-metrics", "false"]
+        command += ["--http-address", "127.0.0.1", "--grpc-address", "127.0.0.1", "--allow-metrics", "false"]
         command += ["--log-info", "false", "--http-thread-count", "2", "--exit-timeout-secs", "1"]
         variables = {
             "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": f"{packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}",
         }
-        with _running(command, variables) as server:
+        with _running(command, variables, models) as server:
             yield server
 
 
-def _triton_environment() -> Path:
-    """An environment of its own, since Triton's package needs NumPy 1."""
-    environment = CACHE / "triton"
+def python_peer(name: str, models: Mapping[str, Path]) -> contextlib.AbstractContextManager[Server]:
+    """MLServer or KServe, calling ONNX Runtime with one thread."""
+    script = Path(__file__).with_name(f"{name}_peer.py")
+    command = [_environment(name) / "bin/python", script, json.dumps(models, default=str)]
+    return _running(command, {}, models)
+
+
+def empty_grpc() -> contextlib.AbstractContextManager[Server]:
+    """The most that grpc.aio can do: a handler that neither reads its request nor builds its reply."""
+    return _running([sys.executable, Path(__file__).with_name("empty_grpc.py")], {}, ())
+
+
+def _environment(peer: str) -> Path:
+    """Each peer has an environment of its own, since their requirements conflict. pip cannot resolve MLServer's."""
+    environment = CACHE / peer
     if not (installed := environment / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        packages = [TRITON_PACKAGE, f"onnxruntime=={version('onnxruntime')}"]
-        subprocess.run([environment / "bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+        packages = [*PACKAGES[peer], f"onnxruntime=={version('onnxruntime')}"]
+        subprocess.run([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", environment, *packages], check=True)
         installed.touch()
     return environment
 
@@ -94,29 +131,26 @@ def _triton_config(path: Path, threads: int, instances: int) -> str:
         return f'{{ name: "{info.name}" data_type: TYPE_{datatype} {shape} }}'
 
     return f"""
-        backend: "python" max_batch_size: 256
+        backend: "python"
         input [{", ".join(map(port, graph.input))}]
         output [{", ".join(map(port, graph.output))}]
         instance_group [{{ count: {instances} kind: KIND_CPU }}]
-        dynamic_batching {{
-          priority_levels: 9 default_priority_level: 5
-          default_queue_policy {{ default_timeout_microseconds: 600000000 allow_timeout_override: true }}
-        }}
         parameters {{ key: "path" value {{ string_value: "{path}" }} }}
         parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}
     """
 
 
 @contextlib.contextmanager
-def _running(command: Sequence[str | Path], variables: Mapping[str, str]) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryFile("w+") as log:
-        arguments = [*command, "--http-port", str(port)]
-        process = subprocess.Popen(arguments, stdout=log, stderr=log, env={**os.environ, **variables})
+def _running(command: Sequence[str | Path], variables: Mapping[str, str], models: Iterable[str]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        http_port, grpc_port = first.getsockname()[1], second.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        arguments = [*command, "--http-port", str(http_port), "--grpc-port", str(grpc_port)]
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env={**os.environ, **variables}, cwd=folder)
         try:
-            server, deadline = Server(f"http://127.0.0.1:{port}", process), time.monotonic() + START_SECONDS
-            while not _is_ready(server):
+            server = Server(f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}", process)
+            deadline = time.monotonic() + START_SECONDS
+            while not _is_ready(server, grpc_port, models):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RuntimeError(f"the server did not become ready:\n{log.read()}")
@@ -124,12 +158,18 @@ def _running(command: Sequence[str | Path], variables: Mapping[str, str]) -> Ite
             yield server
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS)
+            process.kill()
             process.wait()
 
 
-def _is_ready(server: Server) -> bool:
+def _is_ready(server: Server, grpc_port: int, models: Iterable[str]) -> bool:
     try:
-        with urllib.request.urlopen(f"{server.url}/v2/health/ready", timeout=5):
-            return True
+        for name in models:
+            for path in (f"models/{name}", "health"):
+                urllib.request.urlopen(f"{server.url}/v2/{path}/ready", timeout=5).close()
+        socket.create_connection(("127.0.0.1", grpc_port), timeout=5).close()
     except OSError:
         return False
+    return True

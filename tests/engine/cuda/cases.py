@@ -119,10 +119,13 @@ def _every_function(dtype):
     x = np.array([0, -0.0, 0.5, 1.5, -2.5, 3, 7.25, 1e-3, np.inf, -np.inf, np.nan], np.float32).astype(dtype)
     nodes = [node(kind, ["x"], [kind]) for kind in unary]
     nodes += [node(kind, ["x", "y"], [kind]) for kind in ("Div", "Max", "Min", "Less", "Equal")]
-    nodes += [node("Cast", [each.output[0]], [f"{each.op_type}_"], to=TensorProto.DOUBLE) for each in nodes]
-    nodes.append(node("Concat", [each.output[0] for each in nodes if each.op_type == "Cast"], ["all"], axis=0))
-    feed = {"x": x, "y": x[::-1].copy()}
-    return make_model(nodes, feed, ["all"]), feed
+    chosen, constants = "x", {}
+    for row, kind in enumerate([each.op_type for each in nodes]):  # each on a row of its own, in few kernels
+        constants[f"row{row}"] = np.arange(20)[:, None] == row
+        nodes.append(node("Cast", [kind], [f"cast{row}"], to=helper.np_dtype_to_tensor_dtype(x.dtype)))
+        nodes.append(node("Where", [f"row{row}", f"cast{row}", chosen], [chosen := f"chosen{row}"]))
+    feed = {"x": np.tile(x, (20, 1)), "y": np.tile(x[::-1], (20, 1))}
+    return make_model(nodes, feed, [chosen], constants), feed
 
 
 def _integers(dtype):
@@ -162,6 +165,9 @@ CASES = {
     "vectors": node_model("MatMul", [floats(40), floats(40)]),
     "split product": node_model("MatMul", [floats(3, 1100, scale=0.1), floats(1100, 40)], constant=[1]),
     "bfloat16 product": node_model("MatMul", [np.eye(20, dtype=ml_dtypes.bfloat16)] * 2),
+    "deep convolution": node_model(
+        "Conv", [floats(1, 64, 5, 4), floats(40, 64, 3, 3, scale=0.04)], constant=[1], pads=[1] * 4
+    ),
     "grouped convolution": node_model(
         "Conv", [floats(2, 6, 9, 8), floats(4, 3, 2, 3), floats(4)], group=2, dilations=[2, 1], pads=[1, 0, 2, 1]
     ),

@@ -40,7 +40,7 @@ def test_lower_precisions_stay_close(gpu, name, precision):
 def test_every_tile_gives_the_same_product(gpu, monkeypatch, precision, rank):
     ranked = tiles.ranked
     monkeypatch.setattr(tiles, "ranked", lambda *arguments: (ranked(*arguments) * 24)[rank : rank + 1])
-    for name in ("split product", "residual network"):
+    for name in ("split product", "deep convolution"):
         model, feed = CASES[name]
         session = on_gpu(model, precision=precision, cudnn_conv_algo_search="DEFAULT")
         (first,), (again,), (expected,) = (each.run(None, feed) for each in (session, session, in_numpy(model)))
@@ -48,7 +48,8 @@ def test_every_tile_gives_the_same_product(gpu, monkeypatch, precision, rank):
         assert_same(again, first, rtol=0, atol=0)
 
 
-def compile_all(device, target, runs):
+def compile_all(device, monkeypatch, target, runs):
+    monkeypatch.setattr(emulator, "_launch", lambda call: None)
     device.target = target
     for name, precision in runs:
         model, feed = CASES[name]
@@ -66,7 +67,7 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.mark.parametrize("target", [emulator.AMPERE, emulator.HOPPER], ids=["sm_80", "sm_90"])
 def test_every_kernel_compiles(emulated, empty_cache, monkeypatch, target):
     monkeypatch.setattr(products, "TILES_TIMED", 1)
-    compile_all(emulated, target, [(name, "fp16" if name in NETWORKS else "fp32") for name in CASES])
+    compile_all(emulated, monkeypatch, target, [(name, "fp16" if name in NETWORKS else "fp32") for name in CASES])
 
 
 @pytest.mark.slow
@@ -75,4 +76,4 @@ def test_every_kernel_compiles(emulated, empty_cache, monkeypatch, target):
 @pytest.mark.parametrize("precision", ["fp32", *ERRORS])
 def test_every_tile_compiles_in_every_precision(emulated, empty_cache, monkeypatch, target, precision):
     monkeypatch.setattr(products, "TILES_TIMED", 100)
-    compile_all(emulated, target, [(name, precision) for name in NETWORKS])
+    compile_all(emulated, monkeypatch, target, [(name, precision) for name in NETWORKS])

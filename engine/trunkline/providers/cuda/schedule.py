@@ -55,7 +55,8 @@ class Schedule:
             self._choices = [launch.variants(self._size) for launch in launches]
         calls = [call for variants in self._choices for variant in variants for call in variant]
         self._kernels = kernels = [call for call in calls if isinstance(call, Kernel)]
-        if max(self._size(count) for kernel in kernels for count in kernel.element_counts) > _MOST_ELEMENTS:
+        counts = (count for kernel in kernels for count in (*kernel.element_counts, *kernel.table))
+        if max(map(self._size, counts)) > _MOST_ELEMENTS:
             raise ResourceExhausted(f"a tensor on the GPU would have more than {_MOST_ELEMENTS} elements")
         self._lay_out(buffers, max(self._size(call.scratch_bytes) for call in calls))
         extents = list({*(buffer.nbytes for buffer in placed), *(kernel.programs for kernel in kernels)})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
-from trunkline.providers.cuda.kernel import BOOL, F32, HALVES, Index, Kernel, is_float, number, type_name, working
+from trunkline.providers.cuda.kernel import BOOL, F32, Index, Kernel, is_float, number, type_name, working
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -44,7 +44,7 @@ _LOG_ERFC = (-1.62788901, -0.91850933, -0.148665722, 0.0295901279, -0.0029441830
 def evaluate(
     k: Kernel, result: Term, known: Mapping[Term, str], load: Callable[[Term], str], *, coarse: bool = False
 ) -> dict[Term, str]:
-    """`known`, with `result` and all that it needs. `coarse` allows errors that half precision will hide."""
+    """`known`, with `result` and all that it needs. `coarse` suits a result that the precision option will narrow."""
     values = dict(known)
     for term in result.walk(known):
         if term.op == "Number":
@@ -62,7 +62,11 @@ def evaluate(
 def finish(k: Kernel, epilogue: Term, anchor: str, out: View, indices: Sequence[Index]) -> None:
     """Applies a group's elementwise operators to the tile that its anchor has just made, and stores the result."""
     values = evaluate(
-        k, epilogue, {}, lambda term: k.load(term.view, indices) if term.view else anchor, coarse=out.dtype in HALVES
+        k,
+        epilogue,
+        {},
+        lambda term: k.load(term.view, indices) if term.view else anchor,
+        coarse=out.dtype != epilogue.dtype,
     )
     k.store(out, indices, values[epilogue])
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from trunkline.graph.dims import ceil_div, product
-from trunkline.providers.cuda.kernel import HALVES, Index, Kernel, Target, is_float, number, power_of_two, working
+from trunkline.graph.dims import ceil_div, estimate, product
+from trunkline.providers.cuda.kernel import Index, Kernel, Target, is_float, number, power_of_two, working
 from trunkline.providers.cuda.kernels.elements import evaluate, finish
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
@@ -44,7 +44,8 @@ class _Rows:
         rows_are_adjacent = widest.order[-1] in kept
         longest = 64 if rows_are_adjacent else _LONGEST_ROW_IN_REGISTERS
         self.whole = isinstance(self.length, int) and self.length <= longest
-        self.width = power_of_two(int(self.length)) if self.whole else 64 if rows_are_adjacent else 256
+        stride = 64 if rows_are_adjacent else 4 * TILE if estimate(self.length, 64) >= 4 * TILE else 256
+        self.width = power_of_two(int(self.length)) if self.whole else stride
         self.height = max(TILE // self.width, 1)
         self.k = Kernel("rows", target, ceil_div(count, self.height), warps=8 if self.width > 2 * TILE else 4)
         self.rows = self.k.span(f"program * {self.height}", self.height, count, kept, along=0)
@@ -85,7 +86,7 @@ class _Rows:
             assert operand.view
             return self.k.load(operand.view, indices)
 
-        values = evaluate(self.k, term, self.known, load, coarse=self.out.dtype in HALVES)
+        values = evaluate(self.k, term, self.known, load, coarse=self.out.dtype != self.result.dtype)
         if self.whole:
             self.known.update(values)
         return values[term]

@@ -25,7 +25,7 @@ _SPLITS = (1, 2, 4, 8)
 # In cycles of one multiprocessor.
 _BYTES_A_CYCLE = 40
 _HALF_PRODUCTS_A_CYCLE = 2048
-_STEP_LATENCY = 150
+_STEP_LATENCY = 250
 _JOIN_LATENCY = 2000
 
 
@@ -54,5 +54,7 @@ def _cycles(tile: Tile, arithmetic: Arithmetic, depth: int) -> float:
     products = max(tile.rows, 64) * tile.columns * tile.depth * passes
     step = max(products / _HALF_PRODUCTS_A_CYCLE, _step_bytes(tile, arithmetic) / _BYTES_A_CYCLE, _STEP_LATENCY)
     stores = tile.rows * tile.columns * 4 / _BYTES_A_CYCLE
+    if tile.rows * tile.columns > 128 * 128:
+        stores *= 3  # no second program fits beside it, to multiply while it stores
     joining = _JOIN_LATENCY + stores * tile.splits if tile.splits > 1 else 0
     return -(-depth // (tile.depth * tile.splits)) * step + stores + joining

@@ -14,6 +14,7 @@ from trunkline.providers.cuda.kernels.product import Product, multiply
 from trunkline.providers.cuda.kernels.windows import Pool, pool
 from trunkline.providers.cuda.launch import LibraryCall, SizeOf, Variant
 from trunkline.providers.cuda.lowering.registry import CudaLowering, native, suits_matrix_units
+from trunkline.providers.lowering import channels_last, has_known_window
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression
 
@@ -48,24 +49,12 @@ def _is_plain(*views: View) -> bool:
 @native("MatMul", when=suits_matrix_units, epilogue=True, multiplies=2)
 def lower_matmul(low: CudaLowering, group: Group) -> None:
     assert group.anchor
-    arithmetic, (a, b) = low.arithmetic(group.anchor), map(low.view, group.anchor.operands)
-    no_rows, no_columns = a.rank == 1, b.rank == 1
-    a, b = a.with_axes(0, [1] * no_rows), b.with_axes(1, [1] * no_columns)
-
-    def as_matrices(view: View) -> View:
-        view = view.broadcast(group.domain)
-        view = view.with_axes(view.rank, [1] * no_columns)
-        return view.with_axes(view.rank - 1, [1] * no_rows)
-
-    out, swap = as_matrices(low.new(group.output)), [*range(b.rank - 2), b.rank - 1, b.rank - 2]
+    arithmetic, (a, b, out, epilogue) = low.arithmetic(group.anchor), low.matrices(group)
+    batch_rank = b.rank - 2
     if b.buffer.weight:  # the matrix units want the inner axis contiguous
+        swap = [*range(batch_rank), batch_rank + 1, batch_rank]
         b = low.operand(b.permuted(swap), arithmetic.dtype).permuted(swap)
-    # Batch axes after the last one that B varies along are just more rows.
-    b = b.broadcast((*out.shape[:-2], *b.shape[-2:]))
-    batch_rank = max((axis + 1 for axis in range(b.rank - 2) if b.strides[axis] != 0), default=0)
-    b = b.restrided((*b.shape[:batch_rank], *b.shape[-2:]), (*b.strides[:batch_rank], *b.strides[-2:]))
-    epilogue = expression(group, lambda value: as_matrices(low.view(value)))
-    p = Product(a.broadcast((*out.shape[:-1], a.shape[-1])), b, out, epilogue, arithmetic)
+    p = Product(a, b.broadcast((*out.shape[:batch_rank], *b.shape[-2:])), out, epilogue, arithmetic)
     device, after = low.device, _epilogue_in_place(low, group)
 
     def with_blas(size: SizeOf, generated: list[Variant]) -> list[Variant]:
@@ -78,19 +67,15 @@ def lower_matmul(low: CudaLowering, group: Group) -> None:
     low.add_variants(_generated(low, p), with_blas if fits_blas and _is_plain(p.a, b.permuted([1, 0]), out) else None)
 
 
-def _channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
 def _is_convolution(node: Node) -> bool:
-    return suits_matrix_units(node) and bool(window_of(node)) and not symbols_in(node.input(1).shape)
+    return suits_matrix_units(node) and has_known_window(node) and not symbols_in(node.input(1).shape)
 
 
 @native("Conv", when=_is_convolution, epilogue=True, multiplies=2)
 def lower_conv(low: CudaLowering, group: Group) -> None:
     node = group.anchor
     assert node
-    window, groups, last = window_of(node), node.attrs["group"], _channels_last(node.output.rank)
+    window, groups, last = window_of(node), node.attrs["group"], channels_last(node.output.rank)
     x, weights = (low.view(value).permuted(last) for value in node.operands)
     if groups > 1 and x.shape[-1] == weights.shape[0] == groups:
         by_tap = low.operand(weights.permuted([*range(1, weights.rank), 0]), F32)
@@ -132,14 +117,14 @@ def _with_dnn(
 
 
 def _is_pool(node: Node) -> bool:
-    return len(node.types) == 1 and bool(window_of(node)) and (node.op == "MaxPool" or is_float(node.output.dtype))
+    return len(node.types) == 1 and has_known_window(node) and (node.op == "MaxPool" or is_float(node.output.dtype))
 
 
 @native("MaxPool", "AveragePool", when=_is_pool, epilogue=True)
 def _lower_pool(low: CudaLowering, group: Group, weights: View | None = None) -> None:
     node = group.anchor
     assert node
-    last = _channels_last(node.output.rank)
+    last = channels_last(node.output.rank)
     x, out = low.view(node.input(0)).permuted(last), low.new(group.output, last).permuted(last)
     epilogue = expression(group, lambda value: low.view(value).broadcast(group.domain).permuted(last))
     counts_padding = bool(node.attrs.get("count_include_pad"))

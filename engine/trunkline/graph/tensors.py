@@ -99,7 +99,7 @@ class TensorReader:
         if self._model_path is None:
             raise InvalidGraph("a model with external data must be loaded from its path, not from bytes")
         folder = self._model_path.parent
-        path = (folder / location).resolve()
+        path = Path(os.path.realpath(folder / location))  # `resolve` raises on a circle of links
         # In a Hugging Face cache the model is itself a link into `blobs/`, and so is its data.
         linked_beside_model = not os.path.isabs(location) and ".." not in Path(location).parts
         inside = path.is_relative_to((self._root or folder).resolve())

@@ -97,7 +97,7 @@ def _read_only(value: Any) -> Any:
 
 def _output_types(rule: TypeRule, node: Node) -> list[Type]:
     result = rule(*(value and TensorType(value.dtype, value.shape) for value in node.inputs), **node.attrs)
-    results = [result] if isinstance(result, TensorType) else result
+    results: Sequence[Any] = [result] if isinstance(result, TensorType) else result
     return [Type(as_dtype(dtype), tuple(shape)) for dtype, shape in results]
 
 

@@ -57,7 +57,8 @@ class Host(Device):
         return np.asarray(array, order="C")
 
     def at_address(self, address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        return np.ndarray(shape, dtype, (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address))
+        memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        return np.ndarray(shape, dtype, memoryview(memory))
 
     def from_dlpack(self, tensor: Any) -> np.ndarray:
         return np.from_dlpack(tensor)

@@ -1,16 +1,17 @@
 """Large tensors as files in the cache folder, which every process that needs one maps: the host holds it once.
 
-A file is the elements, then a label with their type and shape.
+An entry is the elements, then a label with their type and shape.
 """
 
 import ctypes
 import json
 import mmap
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from blake3 import blake3
@@ -50,21 +51,48 @@ def fetch(key: str) -> np.ndarray | None:
     with file:
         nbytes = file.seek(-_LABEL_BYTES - disk.CHECKSUM_BYTES, os.SEEK_END)
         dtype, shape = json.loads(file.read(_LABEL_BYTES))
-        address = _libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    return None if address == -1 else np.asarray(_Mapping(address, nbytes)).view(dtype).reshape(shape)
+        return _map(file, nbytes, dtype, shape)
 
 
 def publish(key: str, array: Any) -> Any:
     """The mapped copy of `array`; or `array` itself, if it is small, not plain numbers, or the folder has no room."""
-    plain = (
-        isinstance(array, np.ndarray) and array.flags.c_contiguous and not (array.dtype.hasobject or array.dtype.names)
-    )
-    if not (plain and array.nbytes >= _LEAST_BYTES and enabled()):
+    if not (_worth_a_file(array) and enabled()):
         return array
     label = json.dumps([array.dtype.name, array.shape]).encode().ljust(_LABEL_BYTES)
     disk.write(_KIND, _name(key), array.reshape(-1).view(np.uint8), label)
     mapped = fetch(key)
     return array if mapped is None else mapped
+
+
+def paged_out(array: Any) -> np.ndarray | None:
+    """A copy that takes no memory until it is read, in a file that has no name and ends with the process."""
+    if not _worth_a_file(array):
+        return None
+    if is_mapped(array):
+        return array
+    if (folder := disk.folder(_KIND)) is None:
+        return None
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(array.reshape(-1).view(np.uint8))
+            file.flush()
+            return _map(file, array.nbytes, array.dtype, array.shape)
+    except OSError:  # a full or read-only disk
+        return None
+
+
+def is_mapped(array: Any) -> bool:
+    return isinstance(array, _Mapping) or (isinstance(array, np.ndarray) and is_mapped(array.base))
+
+
+def _worth_a_file(array: Any) -> bool:
+    plain = isinstance(array, np.ndarray) and not (array.dtype.hasobject or array.dtype.names)
+    return plain and array.flags.c_contiguous and array.nbytes >= _LEAST_BYTES
+
+
+def _map(file: IO[bytes], nbytes: int, dtype: np.dtype | str, shape: Sequence[int]) -> np.ndarray | None:
+    address = _libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    return None if address == -1 else np.asarray(_Mapping(address, nbytes)).view(dtype).reshape(shape)
 
 
 def _name(key: str) -> str:

@@ -23,7 +23,7 @@ _by_sample: "weakref.WeakValueDictionary[tuple[int, int], Weight]" = weakref.Wea
 class Weight:
     """A handle to a shared, read-only tensor, which is freed with its last handle."""
 
-    __slots__ = ("__weakref__", "_array", "_borrowed", "_stand_in", "dtype", "key", "nbytes", "shape")
+    __slots__ = ("__weakref__", "_array", "_borrowed", "_paged_out", "_stand_in", "dtype", "key", "nbytes", "shape")
 
     def __init__(self, key: str, array: Any) -> None:
         if isinstance(array, np.ndarray):
@@ -34,12 +34,15 @@ class Weight:
         self.nbytes: int = array.nbytes
         self._array = array
         self._borrowed = weakref.ref(array)
+        self._paged_out: np.ndarray | None = None
         self._stand_in: tuple[Weight, Callable[[np.ndarray], np.ndarray]] | None = None
 
     @property
     def array(self) -> np.ndarray:
         """The values. Whoever takes their address must keep this array, not only the handle."""
         array = self._borrowed()
+        if array is None and self._paged_out is not None:
+            return self._paged_out
         if array is None:
             assert self._stand_in is not None
             packed, unpack = self._stand_in
@@ -51,13 +54,19 @@ class Weight:
 
     def give_way_to(self, packed: "Weight", unpack: Callable[[np.ndarray], np.ndarray]) -> None:
         """Drop the values, since `unpack` can recover them from `packed` if they are needed again."""
-        if self._stand_in is None:
+        if self._stand_in is None and self._paged_out is None:
             self._stand_in = (packed, unpack)
             self._array = None
 
+    def page_out(self) -> None:
+        """Move the values to disk, since only another plan would read them and nothing can recover them exactly."""
+        if self._array is not None and (copy := mapped.paged_out(self._array)) is not None:
+            self._paged_out, self._array = copy, None
+
     def resident(self) -> dict[str, int]:
         """The bytes that this handle keeps in memory now, by key."""
-        held = {} if self._borrowed() is None else {self.key: self.nbytes}
+        array = self._borrowed()
+        held = {} if array is None or array is self._paged_out else {self.key: self.nbytes}
         return held | (self._stand_in[0].resident() if self._stand_in else {})
 
 

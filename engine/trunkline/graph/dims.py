@@ -138,7 +138,12 @@ def lower_bound(dim: Dim, least_symbol: int = 1) -> float:
 
 def evaluator(dims: Sequence[Dim]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
     """Compile `dims` into one function of the symbols' values."""
-    source = _SYMBOL.sub(r"v['\g<0>']", "".join(f"{dim}," for dim in dims))
+    return _compiled("".join(f"{dim}," for dim in dims))
+
+
+@_remembered
+def _compiled(expressions: str) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
+    source = _SYMBOL.sub(r"v['\g<0>']", expressions)
     return eval(f"lambda v: ({source})", {"__builtins__": {}})
 
 

@@ -3,16 +3,22 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trunkline.graph.dims import Dim, Unknown, product
+from trunkline.graph.dims import Dim, Unknown, product, symbols_in
 from trunkline.weights import Weight
 
 _serials = count()
+
+
+@lru_cache(maxsize=1024)
+def _symbols_of(dims: tuple[Dim, ...]) -> frozenset[str]:
+    return frozenset(symbols_in(dims))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,6 +29,12 @@ class Type:
     dims: tuple[Dim, ...] | None
     content: np.ndarray | None = None
     """For a small integer tensor computed from shapes: its elements, as an object array of `Dim`."""
+    symbols: frozenset[str] = field(init=False, repr=False)
+    """Those in `dims` and in `content`."""
+
+    def __post_init__(self) -> None:
+        dims = self.dims or ()
+        object.__setattr__(self, "symbols", _symbols_of((*dims, *(() if self.content is None else self.content.flat))))
 
     @property
     def is_tensor(self) -> bool:
@@ -55,24 +67,31 @@ class Node:
     priority: int = 0
     weight: Weight | None = None
     serial: int = field(default_factory=_serials.__next__, init=False)
+    kind: str = field(init=False)
+    """`Add`, or `com.microsoft.Gelu`: what rules and providers match on."""
+
+    def __post_init__(self) -> None:
+        self.kind = f"{self.domain}.{self.op}" if self.domain else self.op
+
+    def reading(self, inputs: tuple["Value | None", ...], name: str | None = None) -> "Node":
+        """A copy with other inputs. Every pass makes one of each node, and `dataclasses.replace` is slow."""
+        name = self.name if name is None else name
+        return Node(
+            self.op, inputs, self.attrs, self.types, self.domain, self.version, name, self.captures, self.priority
+        )
 
     @property
     def outputs(self) -> list["Value"]:
-        return [Value(self, slot) for slot in range(len(self.types))]
+        return [self.output] if len(self.types) == 1 else [Value(self, slot) for slot in range(len(self.types))]
 
     @property
     def output(self) -> "Value":
-        return Value(self, 0)
+        return tuple.__new__(Value, (self, 0))  # three times as fast as `Value(self, 0)`
 
     @property
     def operands(self) -> list["Value"]:
         """The inputs that are present."""
-        return [value for value in self.inputs if value is not None]
-
-    @property
-    def kind(self) -> str:
-        """`Add`, or `com.microsoft.Gelu`: what rules and providers match on."""
-        return f"{self.domain}.{self.op}" if self.domain else self.op
+        return [*filter(None, self.inputs)]
 
     def input(self, position: int) -> "Value":
         value = self.optional(position)
@@ -168,7 +187,7 @@ class Graph:
 
 
 def subgraphs(node: Node) -> dict[str, Graph]:
-    return {name: attr for name, attr in node.attrs.items() if isinstance(attr, Graph)}
+    return {name: attr for name, attr in node.attrs.items() if isinstance(attr, Graph)} if node.attrs else {}
 
 
 def ancestors(values: Iterable[Value], boundary: Collection[Value] = ()) -> list[Node]:
@@ -177,7 +196,8 @@ def ancestors(values: Iterable[Value], boundary: Collection[Value] = ()) -> list
     pending = list(values)
     while pending:
         value = pending.pop()
-        if value.node not in found and not value.weight and value not in boundary and value.node.kind != "Input":
-            found.add(value.node)
-            pending += value.node.operands
-    return sorted(found, key=lambda node: node.serial)
+        node = value.node
+        if node not in found and not node.weight and value not in boundary and node.kind != "Input":
+            found.add(node)
+            pending += node.operands
+    return sorted(found, key=attrgetter("serial"))

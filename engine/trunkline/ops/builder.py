@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,7 +50,7 @@ class Builder:
         self._constants: dict[str, Value] = {}
         self._uses: Counter[Value] = Counter()
         self._symbol_sources: dict[str, Value] = {}
-        self._admitted: set[Dim] = set()
+        self._admitted: dict[tuple[Dim, ...], tuple[Dim, ...]] = {}
         self._context = Node("")
 
     def op(self, op: str, *inputs: Operand, domain: str = "", **attrs: Any) -> Value:
@@ -94,14 +93,16 @@ class Builder:
         became.update(
             (value, self.constant(value.weight)) for value in graph.uses if value.weight and value not in became
         )
-        for node in graph.nodes:
-            with self.standing_for(node):
-                inputs_now = tuple(value and became[value] for value in node.inputs)
-                results = self._add(replace(node, inputs=inputs_now, name=self._context.name), keep_types)
-            for old, new in zip(node.outputs, results):
-                became[old] = new
-                # A node that dissolves into its own input no longer reads it.
-                self._uses[new] += graph.uses[old] - (new in inputs_now)
+        outer, uses = self._context, graph.uses
+        with self.standing_for(outer):
+            for node in graph.nodes:
+                self._context = node if node.name or not outer.name else outer
+                inputs_now = tuple([value and became[value] for value in node.inputs])
+                results = self._add(node.reading(inputs_now, self._context.name), keep_types)
+                for old, new in zip(node.outputs, results):
+                    became[old] = new
+                    # A node that dissolves into its own input no longer reads it.
+                    self._uses[new] = self._uses.get(new, 0) + uses.get(old, 0) - (new in inputs_now)
         return became
 
     @contextmanager
@@ -181,28 +182,26 @@ class Builder:
     def _admit(self, type: Type, node: Node) -> Type:
         if type.dims is None:
             return type
-        dims = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in type.dims)
-        if not self._data_decides_sizes and symbols_in(dims):
-            return Type(type.dtype, None)
-        for dim in (dim for dim in dims if dim not in self._admitted):
-            facts.require_at_least(dim, 0, f"an output would have shape {list(dims)}")
-            facts.guess_at_least(dim, 1)  # so that only a literal 0 makes a tensor empty
-            self._admitted.add(dim)
+        if (dims := self._admitted.get(given := tuple(type.dims))) is None:
+            dims = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in given)
+            if not self._data_decides_sizes and symbols_in(dims):
+                return Type(type.dtype, None)
+            for dim in dims:
+                facts.require_at_least(dim, 0, f"an output would have shape {list(dims)}")
+                facts.guess_at_least(dim, 1)  # so that only a literal 0 makes a tensor empty
+            self._admitted[given] = dims
         return Type(type.dtype, dims, type.content if node.kind == f"{INTERNAL}.Sizes" else None)
 
     def _note_symbols(self, node: Node) -> None:
         """Remembers which value first shows each size that the data decides."""
-        seen = symbols_in(dim for value in node.operands for dim in value.type.dims or ())
-        seen |= symbols_in(
-            dim for value in node.operands if value.type.content is not None for dim in value.content.flat
-        )
-        for value in node.outputs:
-            for dim in value.type.dims or ():
+        seen = frozenset[str]().union(*[value.type.symbols for value in node.operands])
+        for slot, type in enumerate(node.types):
+            for dim in () if type.symbols <= seen else type.dims or ():
                 if is_symbol(dim) and str(dim) not in seen:
-                    self._symbol_sources.setdefault(str(dim), value)
+                    self._symbol_sources.setdefault(str(dim), Value(node, slot))
 
     def _fold(self, node: Node, definition: Definition) -> list[Value] | None:
-        weights = [value.weight for value in node.operands]
+        weights = [value.node.weight for value in node.operands]
         if not (weights and all(weights) and definition.pure) or node.op in self._unfolded or ir.subgraphs(node):
             return None
         if all(type.is_tensor and not symbols_in(type.dims or ()) for type in node.types):
@@ -241,6 +240,8 @@ class Builder:
 
 def _frozen(attrs: Mapping[str, Any]) -> Hashable:
     """By `repr`, since `==` would not tell 0.0 from -0.0."""
+    if not attrs:
+        return ()
     return tuple(
         (
             name,

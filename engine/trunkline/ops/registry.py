@@ -119,4 +119,7 @@ def _declare(domain: str, name: str, define: Callable[[Any], Definition]) -> Cal
 
 def find(node: Node) -> Definition | None:
     version = _NEWEST if node.version is None else node.version
-    return next((d for d in _definitions.get((node.domain, node.op), ()) if d.since <= version <= d.until), None)
+    for definition in _definitions.get((node.domain, node.op), ()):
+        if definition.since <= version <= definition.until:
+            return definition
+    return None

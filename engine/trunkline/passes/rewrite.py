@@ -1,7 +1,6 @@
 """The one driver for all rewrites: rebuild the graph through a `Builder` that holds the rules."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from trunkline.graph import Graph, Node, Type, Value
 from trunkline.graph.ir import ancestors, placeholder, subgraphs
@@ -59,7 +58,7 @@ def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
 
     def copy(node: Node) -> None:
         inputs = tuple(value and became.get(value, value) for value in node.inputs)
-        became.update(zip(node.outputs, (node if inputs == node.inputs else replace(node, inputs=inputs)).outputs))
+        became.update(zip(node.outputs, (node if inputs == node.inputs else node.reading(inputs)).outputs))
 
     for node in graph.nodes:
         copy(node)

@@ -108,7 +108,7 @@ def _suiting_both(a: Port, b: Port) -> Port:
 def _copy(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
     became = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
-        copy = replace(node, inputs=tuple(value and became.get(value, value) for value in node.inputs))
+        copy = node.reading(tuple(value and became.get(value, value) for value in node.inputs))
         became.update(zip(node.outputs, copy.outputs))
     return [became.get(value, value) for value in graph.outputs]
 

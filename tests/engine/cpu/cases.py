@@ -29,6 +29,12 @@ def linear_gelu(net, depth, columns):
     return net.Mul(x, net.Add(net.Erf(net.Div(x, 1.4142)), 1.0)), [{"x": net.random(n, depth)} for n in (1, 5, 13, 700)]
 
 
+@case((3, 5), (64, 37))
+def shallow_layer(net, depth, columns):
+    y = net.Add(net.MatMul(net.input("x", ["n", depth]), net.random(depth, columns)), net.input("r", ["n", columns]))
+    return net.Relu(y), [{"x": net.random(n, depth), "r": net.random(n, columns)} for n in (1, 8, 1000)]
+
+
 @case(("bmk", "bkn"), ("b1mk", "ckn"), ("k", "bkn"), ("bmk", "k"), ("mk", "bkn"))
 def product_of_inputs(net, left, right):
     declared = [[1 if axis == "1" else axis for axis in axes] for axes in (left, right)]

@@ -12,6 +12,7 @@ from trunkline.providers.cpu.jit import I64, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue
 from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, subroutines
+from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
@@ -63,9 +64,12 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     row_offsets = _offsets(k, merged(row_axes, [a]), first_row, last_row, k.scratch(I64, row_block))
     run_offsets = _offsets(k, runs, k.const(0), k.size(run_count), k.scratch(I64, run_count))
     block = Rows(a_start, row_offsets, run_offsets, run_count, run.size, run.strides[0], row_count, row_block)
-    tile_for, further_arguments = tiles(k, block, width, origin)
     finish = Epilogue(k, epilogue, out)
     row_in = {view: rows_of(view) for view in finish.views}
+    if tiles is float_tiles and suits_shallow(panels, epilogue):
+        shallow_tiles(k, block, b_start, (first_panel, last_panel), width, finish, row_in)
+        return
+    tile_for, further_arguments = tiles(k, block, width, origin)
     sums = k.array(panels.dtype, ROWS * width)
 
     # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.

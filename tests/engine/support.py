@@ -6,7 +6,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import trunkline
@@ -91,6 +90,8 @@ def run(model, feed, *, optimise=True):
 
 
 def run_onnxruntime(model, feed, *, optimise=False):
+    import onnxruntime  # only here, since it crashes on import under the emulator that runs the NEON tests
+
     return _session(onnxruntime, model, optimise).run(None, feed)
 
 

@@ -98,7 +98,7 @@ class Expr:
         raise Unknown
 
     # Code written for plain ints gives up, rather than guesses, when it meets a symbol.
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = __int__ = __float__ = _undecided  # type: ignore[assignment]
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = __int__ = __float__ = _undecided
 
 
 Dim: TypeAlias = int | Expr
@@ -117,7 +117,7 @@ def symbols_in(dims: Iterable[Dim]) -> set[str]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 def ceil_div(dim: Dim, divisor: Dim) -> Dim:

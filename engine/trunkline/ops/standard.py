@@ -38,7 +38,7 @@ def function_body(node: Node) -> Graph:
     }
     attrs = {name: _as_loaded(value) for name, value in attrs.items()} | dict(node.attrs)
     if schema.has_function:  # type: ignore[attr-defined]
-        function = schema.function_body  # type: ignore[attr-defined]
+        function = schema.function_body
     else:
         types = [_type_proto(value, {}) if value else onnx.TypeProto() for value in node.inputs]
         proto, encoded = to_proto(node, schema).SerializeToString(), [t.SerializeToString() for t in types]

@@ -42,10 +42,10 @@ def pack_tokens(graph: Graph, g: Builder) -> Graph:
             packer.add(node, axis, reads)
     replacements = {}
     for node, reads in region.exits.items():
-        for value, axis in zip(node.inputs, reads):
-            if value in packer.packed and value and axis is not None:
+        for value, read in zip(node.inputs, reads):
+            if value in packer.packed and value and read is not None:
                 row = row_taken(node)
-                replacements[node.output if row else value] = packer.unpacked(value, axis, row and row.position)
+                replacements[node.output if row else value] = packer.unpacked(value, read, row and row.position)
     return substitute(graph, replacements)
 
 

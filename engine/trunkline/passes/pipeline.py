@@ -15,7 +15,7 @@ from trunkline.passes import algebra, assignments, attention, distances, indices
 from trunkline.passes.categories import merge_string_searches
 from trunkline.passes.dead_rows import remove_dead_rows
 from trunkline.passes.packing import pack_tokens
-from trunkline.passes.rewrite import rewrite
+from trunkline.passes.rewrite import Rules, rewrite
 
 # Quantised weights stay small until the rules that want them as integers have run.
 _FOLDED_LAST = {"DequantizeLinear"}
@@ -71,17 +71,18 @@ def specialise(graph: Graph, signature: Signature, *, optimise: bool = True, exa
         signature = unified
 
 
-def fuse(specialised: Specialised, *, optimise: bool = True, pack: bool = False) -> Specialised:
-    """Replaces patterns whose algorithm changes when they are seen whole."""
+def fuse(specialised: Specialised, *, optimise: bool = True, pack: bool = False, quantised: bool = True) -> Specialised:
+    """Replaces patterns whose algorithm changes when they are seen whole. Without `quantised`, QDQ stays in floats."""
     graph, known = specialised.graph, specialised.facts
-    builder = Builder(known, attention.RULES + qdq.RULES + _SIMPLIFY, unfolded=_FOLDED_LAST)
+    builder = Builder(known, attention.RULES + (qdq.RULES if quantised else Rules()) + _SIMPLIFY, unfolded=_FOLDED_LAST)
     if optimise:
         graph = rewrite(graph, builder)
         with known.in_force():
             graph = remove_dead_rows(graph, builder)
             graph = pack_tokens(graph, builder) if pack else graph
             graph = merge_string_searches(graph, builder)
-    return Specialised(rewrite(graph, Builder(known)), known, specialised.declined + builder.declined)
+    last = Builder(known, qdq.LAST_RULES if optimise and quantised else None)
+    return Specialised(rewrite(graph, last), known, specialised.declined + builder.declined)
 
 
 def _input_types(signature: Signature, known: Facts, share_names: bool = True) -> list[Type]:
@@ -113,8 +114,12 @@ def _unify(signature: Signature, types: Sequence[Type], known: Facts) -> Signatu
                 leader, merged = {dim: kept if to == dropped else to for dim, to in leader.items()}, True
     if not merged:
         return None
-    spelled = {dim: to if isinstance(to, int) else str(to) for dim, to in leader.items()}
+
+    def spelled(dim: Dim) -> int | str:
+        size = leader.get(dim, dim)
+        return size if isinstance(size, int) else str(size)
+
     return tuple(
-        pattern if type.dims is None else Pattern(type.dtype, tuple(spelled.get(dim, dim) for dim in type.dims))  # type: ignore[misc]
+        pattern if type.dims is None else Pattern(type.dtype, tuple(map(spelled, type.dims)))
         for pattern, type in zip(signature, types)
     )

@@ -75,7 +75,7 @@ class Plan:
         self.outputs_are_new = len(set(graph.outputs)) == len(graph.outputs) and new >= set(graph.outputs)
         only = self._entries[0] if len(self._entries) == 1 else None
         if only and not only.check and only.reads == list(range(len(graph.inputs))) and only.writes == self._results:
-            self.run = only.step  # type: ignore[method-assign, assignment]  # a call saved is 5% of a tiny model
+            self.run = only.step  # type: ignore[method-assign]  # a call saved is 5% of a tiny model
 
     def run(self, inputs: Sequence[Any], sizes: dict[str, int], run: Run) -> Sequence[Any]:
         values = [*inputs, *self._initial]

@@ -71,7 +71,7 @@ def expression(group: Group, view_of: Callable[[Value], View], anchor: Term | No
         reduces = node.op.startswith("Reduce")
         args = tuple(map(term, node.operands[:1] if reduces else node.operands))
         if node.op == "ReduceMean":
-            count = product(group.domain[axis] for axis in group.reduced)
+            count = product(group.domain[axis] for axis in group.reduced or ())
             terms[node.output] = mean(Term.of("ReduceSum", *args), count)
         else:
             terms[node.output] = Term(node.op, node.output.dtype, args)

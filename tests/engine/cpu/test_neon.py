@@ -11,7 +11,7 @@ import pytest
 
 PROJECT = Path(__file__).parents[3]
 ROOT = Path.home() / ".cache/trunkline-bench/arm64"
-PACKAGES = "blake3 google-re2 llvmlite ml-dtypes mmh3 numpy onnx onnxruntime psutil pytest pytest-timeout scipy"
+PACKAGES = "blake3 google-re2 llvmlite ml-dtypes mmh3 numpy onnx psutil pytest pytest-timeout scipy"
 
 pytestmark = [
     pytest.mark.slow,
@@ -35,7 +35,8 @@ def install_arm_python():
 def test_the_kernel_tests_pass_on_neon():
     install_arm_python()
     python = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", ROOT, ROOT / "usr/bin/python3.11"]
-    tests = ["tests/engine/cpu", "-k", "neon and not test_neon and not compile", "--timeout=1200"]
+    without_oracle = "not (onnx_runtime or keeps_every_bit or quantised_lstm)"  # ONNX Runtime does not start there
+    tests = ["tests/engine/cpu", "-k", f"neon and not compile and {without_oracle}", "--timeout=1200"]
     paths = os.pathsep.join(map(str, [PROJECT / "engine", ROOT / "site"]))
     subprocess.run(
         [*python, "-m", "pytest", "-q", *tests], check=True, cwd=PROJECT, env=os.environ | {"PYTHONPATH": paths}

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
     tiles: Dim
     scratch_bytes: Dim
     arguments: list[Dim | Buffer]
-    explain: Callable[[int], str]
+    explain: Callable[[int, Sizes], str]
     tilings: dict[Tiling, tuple[Dim, ...]]
 
 
@@ -85,7 +85,8 @@ class Segment(Step):
 
     def _compile_sizes(self, words: list[Dim], slots: list[set[Dim]]) -> None:
         """Each distinct expression is evaluated once for a new shape, then scattered over a copy of the table."""
-        varying = {dim: index for index, dim in enumerate(dict.fromkeys(w for w in words if not isinstance(w, int)))}
+        distinct = dict.fromkeys(word for word in words if not isinstance(word, int))
+        varying: dict[Dim, int] = {dim: index for index, dim in enumerate(distinct)}
         self._template = np.array([0 if word in varying else word for word in words], np.int64)
         self._positions = np.array([position for position, word in enumerate(words) if word in varying], np.intp)
         self._sources = np.array([varying[word] for word in words if word in varying], np.intp)
@@ -117,7 +118,7 @@ class Segment(Step):
             if workspace.capacity < arena_bytes:
                 workspace.resize(arena_bytes)
             while outcome := call(workspace.address, table, arrays, run.signal.address):
-                self._stopped(outcome, workspace, run)
+                self._stopped(outcome, workspace, sizes, run)
         except BaseException as error:
             workspace.job[[Job.ERROR, Job.STEP, Job.TILE]] = 0
             if isinstance(error, MemoryError):
@@ -136,10 +137,10 @@ class Segment(Step):
         run.timings += [Timing(launch.nodes, self.provider, sizes, *span) for launch, span in zip(self.launches, spans)]
         return outputs
 
-    def _stopped(self, outcome: int, workspace: Workspace, run: Run) -> None:
+    def _stopped(self, outcome: int, workspace: Workspace, sizes: Sizes, run: Run) -> None:
         if outcome == Outcome.FAILED:
             launch = self.launches[workspace.job[Job.STEP]]
-            raise InvalidArgument(f"{launch.nodes[0]}: {launch.explain(int(workspace.job[Job.ERROR]))}")
+            raise InvalidArgument(f"{launch.nodes[0]}: {launch.explain(int(workspace.job[Job.ERROR]), sizes)}")
         run.signal.obey()
 
     def _bind(self, given: Sizes, run: Run) -> _Binding:

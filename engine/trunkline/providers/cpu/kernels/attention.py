@@ -119,7 +119,7 @@ def _score(
 def _strips(k: Kernel, features: Dim) -> Iterator[tuple[Val, int]]:
     """Strips of six rows, and of four for what is left over: fewer would wait on their own sums."""
     fours = next((n for n in range(3) if isinstance(features, int) and (features - 4 * n) % ROWS == 0), 0)
-    if not fours or features < 4 * fours:
+    if not isinstance(features, int) or not fours or features < 4 * fours:
         yield from k.spans(0, k.size(features), features, ROWS)
         return
     for start, stop, rows in ((0, features - 4 * fours, ROWS), (features - 4 * fours, features, 4)):

@@ -35,11 +35,10 @@ def packed(low: CpuLowering, b: View, batch_rank: int) -> View:
 def panels_of(b: np.ndarray, batch_rank: int, width: int) -> np.ndarray:
     batch, depth, columns = b.shape[:batch_rank], b.shape[batch_rank:-1], b.shape[-1]
     panels = allocate((*batch, -(-columns // width), math.prod(depth), width), b.dtype)
-    for index, start in enumerate(range(0, columns, width)):
+    by_panel = np.moveaxis(panels.reshape(*batch, -1, *depth, width), batch_rank, 0)
+    for panel, start in zip(by_panel, range(0, columns, width)):
         part = b[..., start : start + width]
-        panels.reshape(*batch, -1, *depth, width)[(*[slice(None)] * batch_rank, index, ..., slice(part.shape[-1]))] = (
-            part
-        )
+        panel[..., : part.shape[-1]] = part
     return panels
 
 

@@ -29,7 +29,7 @@ EXCEPTIONS = {
         f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_expanded{version}": (
             "the case's own graph takes Log(1 + tiny) in a type that rounds the sum to 1; onnx.reference fails it too"
         )
-        for dtype in ("float16", "float32", "float64")
+        for dtype in ("float32", "float64")
         for axis in (0, 1, -1)
         for version in ("", "_ver18")
     },

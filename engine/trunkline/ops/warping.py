@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trunkline.graph import Node, Type
+from trunkline.graph import Node, Type, facts
 from trunkline.ops.conv import add_bias
 from trunkline.ops.limits import check_tensor
 from trunkline.ops.registry import AxisMap, op
@@ -54,6 +54,10 @@ def _sampled(images: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
 
 def _grid_sample_type(node: Node) -> Type:
     x, grid = node.input(0), node.input(1)
+    problem = f"a grid of shape {list(grid.shape)} does not fit an input of shape {list(x.shape)}"
+    facts.require_equal(grid.rank, x.rank, problem)
+    facts.require_equal(grid.shape[0], x.shape[0], problem)
+    facts.require_equal(grid.shape[-1], x.rank - 2, problem)
     return Type(x.dtype, (*x.shape[:2], *grid.shape[1:-1]))
 
 

@@ -1,4 +1,4 @@
-"""Recognises PyTorch's assignments, `x[mask] = y[mask]` and `x[:, 2:5] = y`, behind the scatters that exporters write."""
+"""Recognises `x[mask] = y[mask]` and `x[:, 2:5] = y` behind the scatters that PyTorch's exporters write."""
 
 from trunkline.graph import Dim, Node, Unknown, Value, facts
 from trunkline.ops.builder import Builder
@@ -44,7 +44,7 @@ def slice_assignment(g: Builder, node: Node) -> Value | None:
 
 
 def _run_of(coordinate: Value) -> tuple[Dim, Dim, list[int]]:
-    """The first of the consecutive positions that it names, how many they are, and the axis that counts them, if any."""
+    """The first of its consecutive positions, how many they are, and the axis that counts them, if any."""
     start, steps = affine(coordinate)
     axes = [axis for axis, step in enumerate(steps) if step != 0]
     if len(axes) > 1 or moving([steps[axis] for axis in axes]):

@@ -75,6 +75,19 @@ def power(g: Builder, node: Node) -> Value:
     return result if exponent > 0 else g.op("Div", 1.0, result)
 
 
+def divides_safely(node: Node) -> bool:
+    """Whether integers are divided by a constant that the processor cannot trap on."""
+    divisor = node.input(1)
+    return node.output.dtype.kind in "iu" and bool(divisor.weight) and bool((divisor.array > 0).all())
+
+
+@RULES.on("Mod")
+def remainder(g: Builder, node: Node) -> Value:
+    a, b = node.operands
+    rest, zero = g.op("Sub", a, g.op("Mul", g.op("Div", a, b), b)), np.zeros((), a.dtype)
+    return rest if node.attrs["fmod"] else g.op("Where", g.op("Less", rest, zero), g.op("Add", rest, b), rest)
+
+
 @RULES.on("IsInf")
 def is_infinite(g: Builder, node: Node) -> Value:
     signs = ((np.inf, "detect_positive"), (-np.inf, "detect_negative"))

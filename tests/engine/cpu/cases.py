@@ -216,3 +216,51 @@ def pixel_blocks(net, spread, stacked):
     return net.DepthToSpace(net.SpaceToDepth(wide, blocksize=2), blocksize=2, mode=stacked), [
         {"x": net.random(2, 27, 2, 10)}
     ]
+
+
+@case(((1, 0, 2),), ((0, 2, 1),), ((2, 1, 0),))
+def transposition(net, perm):
+    feeds = [{"x": net.random(a, 13, c)} for a, c in ((1, 1), (3, 8), (70, 141))]
+    return net.Concat(
+        net.Transpose(net.input("x", ["a", 13, "c"]), perm=perm), net.Transpose("x", perm=perm), axis=0
+    ), feeds
+
+
+@case(("none",), ("add",), ("max",))
+def scatters(net, reduction):
+    x, rows, columns = net.input("x", ["n", 21]), net.input("i", ["k", 1], np.int64), net.input("j", ["n", 5], np.int32)
+    by_rows = net.ScatterND(x, rows, net.input("u", ["k", 21]), reduction=reduction)
+    feeds = [
+        {"x": net.random(n, 21), "u": net.random(k, 21), "v": net.random(n, 5)}
+        | {"i": net.rng.integers(-n, n, (k, 1)), "j": net.rng.integers(-21, 21, (n, 5), np.int32)}
+        for n, k in ((1, 1), (9, 30))
+    ]
+    return net.ScatterElements(by_rows, columns, net.input("v", ["n", 5]), axis=1, reduction=reduction), feeds
+
+
+@case((1, 1, "f4"), (5, 1, "f4"), (5, 0, "f4"), (7, 0, "i8"), (3, 1, "u1"))
+def top_k(net, k, largest, dtype):
+    values = net.TopK(net.input("x", ["n", "c", 2], dtype), [k], axis=1, largest=largest)
+    net.nodes[-1].output.append("positions")
+    feeds = [{"x": net.rng.integers(0, 30, shape).astype(dtype)} for shape in ((1, 7, 2), (40, 101, 2))]
+    if dtype == "f4":
+        feeds[1]["x"][::3, 50:53, 0] = [np.nan, np.inf, -np.inf]
+    return net.Concat(net.Cast(values, to=1), net.Cast("positions", to=1), axis=1), feeds
+
+
+@case(("zeros", 0, 21), ("zeros", 1, 1), ("border", 0, 3), ("border", 1, "c"))
+def grid_sample(net, padding, aligned, channels):
+    x, grid = net.input("x", ["n", channels, "h", "w"]), net.input("g", ["n", "a", "b", 2])
+    depth = 18 if channels == "c" else channels
+    feeds = [{"x": net.random(n, depth, h, w), "g": net.random(n, w, 6, 2)} for n, h, w in ((1, 1, 1), (2, 5, 9))]
+    feeds[1]["g"][0, 0, :4, 0] = [1e30, -1e30, 1, -1]
+    return net.GridSample(x, grid, padding_mode=padding, align_corners=aligned), feeds
+
+
+@case(("i8", 0), ("i4", 1), ("u1", 0))
+def integer_division(net, dtype, fmod):
+    x, bounds = net.input("x", ["n", 3], dtype), np.iinfo(dtype)
+    numbers = net.rng.integers(bounds.min, bounds.max, (50, 3), dtype)
+    numbers[:2] = [[bounds.min], [bounds.max]]
+    rest = net.Mod(x, np.array([1, 7, 100], dtype), fmod=fmod)
+    return net.Concat(net.Div(x, np.array(3, dtype)), rest, axis=1), [{"x": numbers}]

@@ -8,6 +8,7 @@ import numpy as np
 
 from trunkline.graph import Dim
 from trunkline.graph.dims import ceil_div, symbol
+from trunkline.providers import Sizes
 from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val
 from trunkline.providers.strided import Buffer, View
 from trunkline.weights import intern
@@ -38,8 +39,8 @@ class Kernel(Function):
         self.arguments: list[Dim | Buffer] = []
         self.tiles: Dim = 1
         self.scratch_bytes: Dim = 0
-        self.explain: Callable[[int], str] = str
-        """What it means when a tile calls `leave` with this value, which is not 0."""
+        self.explain: Callable[[int, Sizes], str] = lambda value, _: str(value)
+        """What it means when a tile calls `leave` with this value, which is not 0, in a run of these sizes."""
 
     def size(self, dim: Dim | Buffer) -> Val:
         self.arguments.append(dim)

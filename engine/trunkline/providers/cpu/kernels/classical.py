@@ -18,7 +18,7 @@ def find(k: Kernel, x: View, table: Table, out: View) -> None:
     values, stride, results = k.pointer(x), k.stride(x.strides[0]), k.pointer(out)
     keys, positions, count = k.constants(table.sorted_keys), k.constants(table.positions), k.size(len(table.positions))
     # A failure's code may not be 0, so it is the value with its sign bit flipped.
-    k.explain = lambda code: unknown_category(code ^ _LEAST)
+    k.explain = lambda code, _: unknown_category(code ^ _LEAST)
     with k.loop(*k.share(k.tile, each, x.shape[0])) as index:
         value, low, left = values[index * stride], k.variable(0), k.variable(count)
         with k.while_(lambda: left.value > 1):

@@ -1,9 +1,11 @@
 """Gather: rows picked by indices that come from data, and so are checked."""
 
+from functools import partial
+
 from trunkline.graph.dims import product
 from trunkline.providers.cpu.jit import I64
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.lowering import out_of_range
+from trunkline.providers.cpu.kernels.lookup import outside_of
 from trunkline.providers.strided import View
 
 
@@ -12,7 +14,7 @@ def gather(k: Kernel, data: View, indices: View, axis: int, out: View) -> None:
     outer, size, inner = product(data.shape[:axis]), data.shape[axis], product(data.shape[axis + 1 :])
     count = product(indices.shape)
     each, k.tiles = k.tiling(blocks, 2, outer * count, inner + 4)
-    k.explain = lambda index: out_of_range(index, size, axis)
+    k.explain = partial(outside_of, [(size, axis)])
     source, picks, target, length, row = (
         k.pointer(data),
         k.pointer(indices),

@@ -1,14 +1,16 @@
 """Kernels whose elements come from positions that are computed or read, over views of any layout."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from trunkline.graph import Dim
-from trunkline.graph.dims import ceil_div, product
+from trunkline.graph.dims import ceil_div, evaluator, product
+from trunkline.providers import Sizes
 from trunkline.providers.cpu.jit import I64, Pointer, Val
 from trunkline.providers.cpu.jit.values import vector_of
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.cpu.kernels.elements import fold
+from trunkline.providers.cpu.kernels.elements import OPERATIONS, fold
 from trunkline.providers.lowering import out_of_range
 from trunkline.providers.strided import Axis, View, merged
 
@@ -50,14 +52,26 @@ def walk(k: Kernel, views: Sequence[View], cost: Dim = 1) -> Iterator[list[Lanes
     *outer, inner = merged(views[0].order, views) or [Axis(1, (0,) * len(views))]
     grid = [*(axis.size for axis in outer), ceil_div(inner.size, _CHUNK)]
     each, k.tiles = k.tiling(_tiling, 2, product(grid), inner.size, cost)
-    origins, steps = [k.pointer(view) for view in views], [k.stride(stride) for stride in inner.strides]
     with k.grid(*k.share(k.tile, each, product(grid)), [k.size(size) for size in grid]) as (_, (*row, chunk)):
-        starts = [
-            origin + k.dot(row, [k.stride(axis.strides[position]) for axis in outer])
-            for position, origin in enumerate(origins)
-        ]
-        for index, lanes in k.spans(*k.share(chunk, _CHUNK, inner.size), inner.size, 2 * k.target.lanes):
-            yield [Lanes(start + index * step, step, lanes) for start, step in zip(starts, steps)]
+        yield from _along(k, views, outer, row, inner, k.share(chunk, _CHUNK, inner.size), 2 * k.target.lanes)
+
+
+def _along(
+    k: Kernel,
+    views: Sequence[View],
+    outer: Sequence[Axis],
+    row: Sequence[Val],
+    inner: Axis,
+    span: tuple[Val | int, Val],
+    widest: int,
+) -> Iterator[list[Lanes]]:
+    steps = [k.stride(stride) for stride in inner.strides]
+    starts = [
+        k.pointer(view) + k.dot(row, [k.stride(axis.strides[position]) for axis in outer])
+        for position, view in enumerate(views)
+    ]
+    for index, lanes in k.spans(*span, inner.size, widest):
+        yield [Lanes(start + index * step, step, lanes) for start, step in zip(starts, steps)]
 
 
 def _tiling(threads: int, chunks: int, length: int, cost: int) -> tuple[int, int]:
@@ -66,24 +80,37 @@ def _tiling(threads: int, chunks: int, length: int, cost: int) -> tuple[int, int
 
 def pick(k: Kernel, data: View, lookups: Sequence[Lookup], out: View) -> None:
     """All views have the shape of `out`; `data` is where each element would be if all of its indices were 0."""
-    bounds = [(lookup.size, lookup.axis) for lookup in lookups]
-    k.explain = lambda index: _outside(index, bounds)
     for target, source, *columns in walk(k, [out, data, *(lookup.indices for lookup in lookups)], len(lookups)):
-        offset = k.const(0)
-        for lookup, column in zip(lookups, columns):
-            index, size = column.load().to(I64), k.size(lookup.size)
-            outside = (index >= size) | (index < -size)
-            with k.when(outside if index.lanes == 1 else outside.bitmask().differs(0)):
-                k.leave(fold(outside.select(index, 0), lambda a, b: a.differs(0).select(a, b)))
-            offset += (index < 0).select(index + size, index) * k.stride(lookup.stride)
-        target.store(source.load(offset))
+        target.store(source.load(_offset(k, lookups, columns)))
 
 
-def _outside(index: int, bounds: Sequence[tuple[Dim, int]]) -> str:
-    suspects = [(size, axis) for size, axis in bounds if not (isinstance(size, int) and -size <= index < size)]
-    if len(suspects) == 1:
-        return out_of_range(index, *suspects[0])
-    return f"index {index} is outside the range of the input on one of the axes {[axis for _, axis in suspects]}"
+def scatter(k: Kernel, data: View, lookups: Sequence[Lookup], updates: View, combine: str | None) -> None:
+    """The reverse of `pick`. Indices may repeat, so it is one tile, and vectors only run where indices are alike."""
+    views = [updates, data, *(lookup.indices for lookup in lookups)]
+    *outer, inner = merged(range(updates.rank), views) or [Axis(1, (0,) * len(views))]
+    widest = 2 * k.target.lanes if all(stride == 0 for stride in inner.strides[2:]) else 1
+    with k.grid(0, k.size(product(axis.size for axis in outer)), [k.size(axis.size) for axis in outer]) as (_, row):
+        for update, target, *columns in _along(k, views, outer, row, inner, (0, k.size(inner.size)), widest):
+            offset, value = _offset(k, lookups, columns), update.load()
+            target.store(OPERATIONS[combine](target.load(offset), value) if combine else value, offset)
+
+
+def _offset(k: Kernel, lookups: Sequence[Lookup], columns: Sequence[Lanes]) -> Val:
+    k.explain = partial(outside_of, [(lookup.size, lookup.axis) for lookup in lookups])
+    offset = k.const(0)
+    for lookup, column in zip(lookups, columns):
+        index, size = column.load().to(I64), k.size(lookup.size)
+        outside = (index >= size) | (index < -size)
+        with k.when(outside if index.lanes == 1 else outside.bitmask().differs(0)):
+            k.leave(fold(outside.select(index, 0), lambda a, b: a.differs(0).select(a, b)))
+        offset += (index < 0).select(index + size, index) * k.stride(lookup.stride)
+    return offset
+
+
+def outside_of(bounds: Sequence[tuple[Dim, int]], index: int, sizes: Sizes) -> str:
+    """A kernel reports only the index, so this names every axis, of those given with their sizes, that it may be on."""
+    actual = zip(evaluator([size for size, _ in bounds])(sizes), (axis for _, axis in bounds))
+    return ", or ".join(out_of_range(index, size, axis) for size, axis in actual if not -size <= index < size)
 
 
 def running_total(k: Kernel, x: View, axis: int, exclusive: bool, multiplies: bool, out: View) -> None:

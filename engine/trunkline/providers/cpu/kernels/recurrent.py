@@ -84,7 +84,7 @@ def _tiling(
 
 
 def _check_lengths(k: Kernel, lengths: View, most: Dim) -> None:
-    k.explain = lambda length: f"sequence_lens must lie between 0 and {length}"
+    k.explain = lambda length, _: f"sequence_lens must lie between 0 and {length}"
     with k.loop(0, k.size(lengths.shape[0])) as row:
         length = k.pointer(lengths)[row].to(I64)
         with k.when((length < 0) | (length > k.size(most))):

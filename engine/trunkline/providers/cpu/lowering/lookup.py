@@ -1,53 +1,61 @@
 """Operators that index, count, repeat or pad."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from trunkline.graph import Node
+from trunkline.graph import Dim, Node
 from trunkline.graph.dims import lower_bound
 from trunkline.ops.padding import pad_margins
 from trunkline.ops.rules import BOOL, scalar
 from trunkline.providers.cpu.jit import I64
-from trunkline.providers.cpu.kernels.lookup import Lookup, count, pad, pick, running_total
+from trunkline.providers.cpu.kernels.lookup import Lookup, count, pad, pick, running_total, scatter
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
 from trunkline.providers.lowering import has_constant_padding
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 from trunkline.weights import intern
 
-
-def _has_signed_indices(node: Node) -> bool:
-    return node.input(1).dtype.kind == "i"
+_COMBINE = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
-def _indices_fit(node: Node) -> bool:
-    """The shape rule lets through what it cannot refute, but a kernel needs proof."""
-    data, indices = node.operands
-    spare = [size - used for size, used in zip(data.shape, indices.shape)]
-    del spare[node.attrs["axis"]]
-    return _has_signed_indices(node) and all(lower_bound(each) >= 0 for each in spare)
+def _has_plain_indices(node: Node) -> bool:
+    indices = node.input(1)
+    return indices.dtype.kind == "i" and (not node.op.endswith("ND") or isinstance(indices.shape[-1], int))
 
 
-@native("GatherElements", when=_indices_fit)
-def lower_gather_elements(low: CpuLowering, node: Node) -> None:
-    data, indices = map(low.view, node.operands)
+def _by_elements(node: Node, data: View, indices: View, shape: Sequence[Dim]) -> tuple[View, list[Lookup]]:
     axis = node.attrs["axis"] % data.rank
-    lookup = Lookup(indices, axis, data.shape[axis], data.strides[axis])
-    low.launch(pick, data.sliced(axis, 0, 1).broadcast(indices.shape), [lookup], low.new(node.output))
+    return data.sliced(axis, 0, 1).broadcast(shape), [Lookup(indices, axis, data.shape[axis], data.strides[axis])]
 
 
-@native("GatherND", when=_has_signed_indices)
-def lower_gather_nd(low: CpuLowering, node: Node) -> None:
-    (data, indices), out, batch = map(low.view, node.operands), low.new(node.output), node.attrs["batch_dims"]
-    outer, axes = indices.rank - 1, range(batch, batch + int(indices.shape[-1]))
-    spread = (*indices.strides[:-1], *[0] * (out.rank - outer))
+def _by_tuples(node: Node, data: View, indices: View, shape: Sequence[Dim]) -> tuple[View, list[Lookup]]:
+    batch, outer = node.attrs.get("batch_dims", 0), indices.rank - 1
+    axes, spread = range(batch, batch + int(indices.shape[-1])), (*indices.strides[:-1], *[0] * (len(shape) - outer))
     lookups = [
-        Lookup(
-            indices.restrided(out.shape, spread, n * indices.strides[-1]), axis, data.shape[axis], data.strides[axis]
-        )
+        Lookup(indices.restrided(shape, spread, n * indices.strides[-1]), axis, data.shape[axis], data.strides[axis])
         for n, axis in enumerate(axes)
     ]
-    strides = (*data.strides[:batch], *[0] * (outer - batch), *data.strides[axes.stop :])
-    low.launch(pick, data.restrided(out.shape, strides), lookups, out)
+    return data.restrided(shape, (*data.strides[:batch], *[0] * (outer - batch), *data.strides[axes.stop :])), lookups
+
+
+@native("GatherElements", "GatherND", when=_has_plain_indices)
+def lower_pick(low: CpuLowering, node: Node) -> None:
+    addressed = _by_tuples if node.op == "GatherND" else _by_elements
+    low.launch(pick, *addressed(node, *map(low.view, node.operands), node.output.shape), low.new(node.output))
+
+
+def _has_plain_reduction(node: Node) -> bool:
+    reduction = node.attrs["reduction"]
+    return _has_plain_indices(node) and reduction in _COMBINE and (reduction == "none" or node.output.dtype != BOOL)
+
+
+@native("ScatterElements", "ScatterND", when=_has_plain_reduction)
+def lower_scatter(low: CpuLowering, node: Node) -> None:
+    data, indices, updates = map(low.view, node.operands)
+    out = low.views[node.output] = low.copy(data, low.order_like(node.output, data))
+    addressed = _by_tuples if node.op == "ScatterND" else _by_elements
+    low.launch(scatter, *addressed(node, out, indices, updates.shape), updates, _COMBINE[node.attrs["reduction"]])
 
 
 def _has_known_axis(node: Node) -> bool:

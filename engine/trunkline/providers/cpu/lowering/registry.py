@@ -8,6 +8,7 @@ from trunkline.graph import Graph, Node
 from trunkline.providers.cpu.jit import Target, load
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels.loop_nest import loop_nest
+from trunkline.providers.cpu.kernels.relayout import crossing, relayout
 from trunkline.providers.cpu.reuse import remembered
 from trunkline.providers.cpu.segment import Launch
 from trunkline.providers.lowering import Lowering
@@ -45,7 +46,10 @@ class CpuLowering(Lowering):
         return launch
 
     def compute(self, result: Term, out: View, reduced: Collection[int] = ()) -> None:
-        self.launch(loop_nest, result, out, reduced)
+        if result.view and crossing(result.view, out):
+            self.launch(relayout, result.view, out)
+        else:
+            self.launch(loop_nest, result, out, reduced)
 
 
 class Native(NamedTuple):

@@ -1,10 +1,12 @@
-"""Nearest and linear Resize, one axis at a time, in the layout of the input."""
+"""Nearest and linear Resize, one axis at a time in the layout of the input, and bilinear GridSample."""
 
 from trunkline.graph import Node
 from trunkline.ops.resize import resized_axes
 from trunkline.providers.cpu.jit import F32, I64
 from trunkline.providers.cpu.kernels.resize import ROUNDINGS, TRANSFORMS, Sampling, between, nearest, sample
+from trunkline.providers.cpu.kernels.warp import grid_sample
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
+from trunkline.providers.lowering import channels_last
 from trunkline.providers.strided import View
 
 
@@ -46,3 +48,16 @@ def _along(low: CpuLowering, x: View, axis: int, how: Sampling, out: View) -> No
         low.launch(nearest, data, below, out)
     else:
         low.launch(between, data, below, above, shares, out)
+
+
+def _is_bilinear(node: Node) -> bool:
+    plain = node.attrs["mode"] in ("linear", "bilinear") and node.attrs["padding_mode"] in ("zeros", "border")
+    return plain and node.output.rank == 4 and all(value.dtype == F32 for value in node.operands)
+
+
+@native("GridSample", when=_is_bilinear)
+def lower_grid_sample(low: CpuLowering, node: Node) -> None:
+    x, grid = map(low.view, node.operands)
+    x = x if x.strides[1] == 1 else low.dense(x, channels_last(4))
+    out, zeros_outside = low.new(node.output, channels_last(4)), node.attrs["padding_mode"] == "zeros"
+    low.launch(grid_sample, x, grid, bool(node.attrs["align_corners"]), zeros_outside, out)

@@ -17,6 +17,7 @@ _OPEN_AXES = {
     "encoder_attention_mask": {1: "source"},
     "encoder_hidden_states": {1: "source"},
 }
+_T5_ATTENTION = {"script": "sdpa", "dynamo": "eager"}  # torch.export fails on T5's sdpa
 
 
 class _Step(nn.Module):
@@ -77,12 +78,16 @@ def gpt2(target: Path, exporter: str) -> None:
 
 
 def t5_encoder(target: Path, exporter: str) -> None:
-    model = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")
+    model = transformers.T5EncoderModel.from_pretrained(
+        "google-t5/t5-small", attn_implementation=_T5_ATTENTION[exporter]
+    )
     export(target, exporter, model, feeds.text(np.random.default_rng(0), 3, ragged=True), ["last_hidden_state"], axes=2)
 
 
 def t5_decoder(target: Path, exporter: str, past: int) -> None:
-    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+    model = transformers.T5ForConditionalGeneration.from_pretrained(
+        "google-t5/t5-small", attn_implementation=_T5_ATTENTION[exporter]
+    )
     feed = feeds.t5_step(np.random.default_rng(0), 2, length=3, past=past, source=7)
     feed["encoder_attention_mask"][0, -1] = 0
     _export_step(target, exporter, model, feed)

@@ -40,13 +40,20 @@ def _parameters(g: Builder, node: Node) -> tuple[Value, Value | None]:
     return _along(g, node.input(1), trailing), g.cast(_along(g, zero_point, trailing), np.float32)
 
 
+def centred_levels(g: Builder, node: Node) -> Value:
+    """What a QuantizeLinear gives, less its zero point, as int32."""
+    (scale, zero_point), limits = _parameters(g, node), np.iinfo(node.output.dtype)
+    y = node.input(0) if scalar_of(scale) == 1 else g.op("Div", node.input(0), scale)
+    low, high = limits.min - 0.25, float(limits.max)  # to clamp at exactly 0 would take LLVM two instructions
+    least, greatest = (g.op("Sub", bound, zero_point) if zero_point else bound for bound in (low, high))
+    y = g.op("Where", g.op("Greater", y, least), y, least)  # NaN saturates low
+    return g.cast(g.op("Round", g.op("Where", g.op("Less", y, greatest), y, greatest)), np.int32)
+
+
 @RULES.on("QuantizeLinear")
 def quantize(g: Builder, node: Node) -> Value:
-    (scale, zero_point), limits = _parameters(g, node), np.iinfo(node.output.dtype)
-    y = g.op("Round", node.input(0) if scalar_of(scale) == 1 else g.op("Div", node.input(0), scale))
-    y = g.op("Add", y, zero_point) if zero_point else y
-    y = g.op("Where", g.op("Greater", y, float(limits.min)), y, float(limits.min))  # NaN saturates low
-    return g.cast(g.op("Min", y, float(limits.max)), node.output.dtype)
+    level, (_, zero_point) = centred_levels(g, node), _parameters(g, node)
+    return g.cast(g.op("Add", level, g.cast(zero_point, np.int32)) if zero_point else level, node.output.dtype)
 
 
 @RULES.on("DequantizeLinear")

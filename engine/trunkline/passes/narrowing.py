@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from trunkline.graph import Dim, Node, Unknown, Value
 from trunkline.ops.builder import Builder
+from trunkline.ops.compact import COMPACT_MATMUL
 from trunkline.ops.fused import ATTENTION
 from trunkline.ops.registry import find
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS
@@ -11,6 +12,8 @@ from trunkline.passes.views import reshape, same_op
 
 # None of these can fail on its data, so leaving positions out hides no error.
 _NARROWABLE = ELEMENTWISE | REDUCTIONS | {"MatMul", "Pow", "Reshape", "Softmax", "Transpose", ATTENTION}
+_NARROWABLE |= {"DequantizeLinear", "MatMulInteger", "QuantizeLinear"}
+_NARROWABLE |= {"DequantizeLinear", "MatMulInteger", "QuantizeLinear", COMPACT_MATMUL}  # never DynamicQuantizeLinear
 
 
 def source_axes(node: Node, axis: int) -> list[int | None] | None:

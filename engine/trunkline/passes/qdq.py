@@ -5,20 +5,32 @@ import numpy as np
 from trunkline.graph import Node, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.quantize import quantization_axis, requantized, single
+from trunkline.ops.registry import INTERNAL
 from trunkline.ops.reshaping import permutation
 from trunkline.passes.algebra import scalar_of
-from trunkline.passes.integers import is_plain_quantization
+from trunkline.passes.integers import centred_levels, is_plain_quantization
 from trunkline.passes.rewrite import Rules
 from trunkline.passes.views import reshape, same_op
 
 RULES = Rules()
 WEIGHT_RULES = Rules()
 """For the canonical graph, which then holds each weight only as its product reads it."""
+LAST_RULES = Rules()
+"""For the pairs that `RULES` have left."""
+_LEVELS_IN_A_WORD = 8
 
 
 def _dequantization(value: Value, dtypes: tuple[type, ...] = (np.uint8, np.int8)) -> Node | None:
     node = value.made_by("DequantizeLinear")
     return node if node and is_plain_quantization(node) and node.input(0).dtype in dtypes else None
+
+
+def _quantised_weights(value: Value) -> Node | None:
+    node = value.made_by("DequantizeLinear")
+    if not node or not all(operand.weight for operand in node.operands):
+        return None
+    is_float32 = value.dtype == node.input(1).dtype == np.float32
+    return node if is_float32 and node.input(0).dtype.name in ("uint8", "int8", "uint4", "int4") else None
 
 
 def _lone_scale(node: Node) -> float | None:
@@ -34,10 +46,11 @@ def _zero_point(node: Node) -> float | None:
 
 @WEIGHT_RULES.on("Transpose")
 def transpose_before_dequantizing(g: Builder, node: Node) -> Value | None:
-    if not (source := _dequantization(node.input(0))) or not source.input(0).weight:
+    if not (source := _quantised_weights(node.input(0))):
         return None
+    inputs = [same_op(g, node, [value]) if value.rank == node.output.rank else value for value in source.operands]
     axis = permutation(node).index(quantization_axis(source) or 0)
-    return g.op("DequantizeLinear", same_op(g, node, source.inputs[:1]), *source.inputs[1:], axis=axis)
+    return g.op("DequantizeLinear", *inputs, axis=axis, block_size=source.attrs["block_size"])
 
 
 @RULES.on("Gather", "MaxPool", "Reshape", "Slice", "Transpose")
@@ -55,6 +68,19 @@ def round_trip(g: Builder, node: Node) -> Value | None:
         return None
     before, after = ((_lone_scale(each), _zero_point(each)) for each in (source, node))
     return source.input(0) if before == after and None not in before else None
+
+
+@LAST_RULES.on("DequantizeLinear")
+def only_rounding(g: Builder, node: Node) -> Value | None:
+    """A pair that nothing else reads need not narrow its values to bytes and widen them again."""
+    source = node.input(0).made_by("QuantizeLinear")
+    if not source or not g.used_once(node.input(0)) or not all(map(is_plain_quantization, (source, node))):
+        return None
+    if not (_lone_scale(node) and _lone_scale(source)) or _zero_point(node) is None:
+        return None
+    if _zero_point(node) != _zero_point(source):
+        return None
+    return g.op("Mul", g.cast(centred_levels(g, source), np.float32), single(g, node.input(1)))
 
 
 @RULES.on("Conv", "MatMul")
@@ -75,6 +101,21 @@ def integer_product(g: Builder, node: Node) -> Value | None:
         sums, bias = g.op("Add", sums, by_channel(whole)), None
     y = g.op("Mul", g.cast(sums, np.float32), factor)
     return g.op("Add", y, by_channel(bias)) if bias else y
+
+
+@RULES.on("MatMul")
+def compact_weights(g: Builder, node: Node) -> Value | None:
+    """Weights that are quantised alone, as those of MatMulNBits are, stay small."""
+    w = _quantised_weights(node.input(1))
+    if not w or w.output.rank != 2 or node.input(0).rank < 2 or node.input(0).weight:
+        return None
+    (depth, columns), axis = map(int, w.output.shape), quantization_axis(w)
+    block = depth if axis is None else w.attrs["block_size"] or depth
+    if axis not in (None, 0 if w.attrs["block_size"] else 1) or depth % _LEVELS_IN_A_WORD or block % _LEVELS_IN_A_WORD:
+        return None
+    shape, zero_points = (-(-depth // block), columns), w.optional(2) or g.constant(0, w.input(0).dtype)
+    parameters = (np.broadcast_to(value.array, shape) for value in (w.input(1), zero_points))
+    return g.op("CompactMatMul", node.input(0), w.input(0), *parameters, domain=INTERNAL, block_size=block)
 
 
 def _whole_bias(bias: Value, factor: Value, depth: int) -> Value | None:

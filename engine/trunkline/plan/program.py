@@ -115,9 +115,11 @@ class Program:
             return Program(graph, settings, exact=exact).run
 
         specialised = specialise(self.graph, signature, optimise=settings.optimise, exact=exact)
-        plan = Plan(
-            fuse(specialised, optimise=settings.optimise, pack=settings.pack_tokens and not exact), settings, runner_for
+        pack, quantised = (
+            settings.pack_tokens and not exact,
+            any(p.multiplies_quantised for p in settings.providers[:1]),
         )
+        plan = Plan(fuse(specialised, optimise=settings.optimise, pack=pack, quantised=quantised), settings, runner_for)
         if plan.rest is None:
             return _Stage(plan, None)
         constant_sizes = tuple(

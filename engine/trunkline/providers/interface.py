@@ -57,6 +57,8 @@ class Provider(ABC):
     name: ClassVar[str]
     requires: ClassVar[Sequence[str]] = ()
     """The modules that must be installed."""
+    multiplies_quantised: ClassVar[bool] = False
+    """Whether, as a session's first provider, it wants QDQ products as integer operators rather than in floats."""
     extra: ClassVar[str] = ""
     """Trunkline's extra that installs them."""
     has_own_memory: ClassVar[bool] = False

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.engine.graphs import Net, launches_of, planned_ops, session_of
+from tests.engine.graphs import Net, launches_of, planned_ops, plans_of, session_of
 from tests.engine.support import assert_same, run_onnxruntime
 
 
@@ -45,7 +45,7 @@ def test_gemm_with_transposed_weights_adds_its_bias_in_integers():
     net = Net()
     y = net.Gemm(rounded(net, net.input("x", [40, 30])), *weights(net, (7, 30), 0), transB=1)
     ops, _ = planned(net, rounded(net, y, 0.1), (40, 30), step=0.1)
-    assert " ".join(ops) == "QuantizeLinear MatMulInteger Add Cast Mul QuantizeLinear DequantizeLinear"
+    assert " ".join(ops) == "QuantizeLinear MatMulInteger Add Cast Mul Greater Where Less Where Round Cast Cast Mul"
 
 
 def test_a_bias_of_another_scale_is_added_in_floats():
@@ -60,19 +60,19 @@ def test_scales_that_vary_along_the_depth_keep_the_product_in_floats():
     assert "MatMul" in planned(net, y, (3, 8))[0]
     net = Net()
     x = rounded(net, net.input("x", [3, 8]), np.linspace(0.02, 0.05, 8, dtype=np.float32), np.zeros(8, np.int8))
-    assert "MatMul" in planned(net, net.MatMul(x, weights(net, (8, 8), 1)[0]), (3, 8))[0]
+    assert "MatMulInteger" not in planned(net, net.MatMul(x, weights(net, (8, 8), 1)[0]), (3, 8))[0]
 
 
 def test_weights_alone_do_not_quantise_the_activations():
     net = Net()
-    assert planned(net, net.MatMul(net.input("x", [3, 8]), weights(net, (8, 5), 1)[0]), (3, 8))[0] == ["MatMul"]
+    assert planned(net, net.MatMul(net.input("x", [3, 8]), weights(net, (8, 5), 1)[0]), (3, 8))[0] == ["CompactMatMul"]
 
 
 @pytest.mark.parametrize(("scale", "zero"), [(0.125, np.uint8(120)), (0.0625, np.uint8(121)), (0.0625, np.int8(120))])
 def test_a_pair_that_changes_the_values_stays(scale, zero):
     net = Net()
     y = rounded(net, net.Transpose(rounded(net, net.input("x", [3, 8]), 0.0625)), scale, zero)
-    assert planned(net, y, (3, 8))[0].count("QuantizeLinear") == 2
+    assert planned(net, y, (3, 8))[0][:4] == ["QuantizeLinear", "Transpose", "DequantizeLinear", "Div"]
 
 
 def test_a_negative_scale_is_applied_before_taking_the_maximum():
@@ -86,3 +86,29 @@ def test_a_quantised_table_is_gathered_before_it_is_widened():
     table = net.DequantizeLinear(net.rng.integers(0, 256, (50, 8), np.uint8), 0.1, np.uint8(3))
     y = net.Gather(table, net.ArgMax(net.input("x", [4, 50]), axis=1))
     assert planned(net, y, (4, 50))[0] == ["ArgMax", "Gather", "DequantizeLinear"]
+
+
+def test_a_pair_with_another_reader_is_quantised_once():
+    net = Net()
+    levels = net.QuantizeLinear(net.input("x", [3, 8]), 0.05, np.uint8(7))
+    y = net.Add(net.DequantizeLinear(levels, 0.05, np.uint8(7)), net.Cast(levels, to=1))
+    assert planned(net, y, (3, 8))[0] == ["QuantizeLinear", "DequantizeLinear", "Cast", "Add"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rows_that_nobody_reads_are_skipped_unless_they_feed_a_scale(dynamic):
+    net = Net()
+    x = net.Tanh(net.input("x", [2, 6, 8]))
+    if dynamic:
+        levels = net.DynamicQuantizeLinear(x)
+        net.nodes[-1].output.extend(["scale", "zero"])
+        y = net.Mul(net.Cast(net.MatMulInteger(levels, np.ones((8, 5), np.int8), "zero"), to=1), "scale")
+    else:
+        y = net.MatMul(rounded(net, x), weights(net, (8, 5), 1)[0])
+    _, session = planned(net, net.Gather(y, 0, axis=1), (2, 6, 8))
+    rows = {
+        node.op: node.output.shape[1]
+        for node in plans_of(session)[0].specialised.graph.nodes[:-1]
+        if node.output.rank == 3
+    }
+    assert (rows["Tanh"], rows["MatMulInteger"]) == (6 if dynamic else 1, 1)

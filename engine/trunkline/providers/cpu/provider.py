@@ -5,6 +5,7 @@ import numpy as np
 from trunkline.graph import Graph, Node, Unknown
 from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
+from trunkline.ops.compact import COMPACT_MATMUL
 from trunkline.ops.reductions import reduced_axes
 from trunkline.ops.slicing import slice_ranges
 from trunkline.passes import halves, integers, primitives
@@ -25,12 +26,15 @@ _STATE_THEIR_TYPES = ("QuantizeLinear", "DequantizeLinear")
 
 class CpuProvider(Provider):
     name = "CPUExecutionProvider"
+    multiplies_quantised = True
 
     def claims(self, node: Node) -> bool:
         if halves.has_halves(node):
             if node.kind in _STATE_THEIR_TYPES or not current_target().converts_halves:
                 return False
             node = halves.wide_twin(node)
+        if node.kind == COMPACT_MATMUL:
+            return 0 not in (*node.input(0).shape, *node.output.shape)  # its constants may have 4 bits
         if any(value.dtype not in _DTYPES or 0 in value.shape for value in (*node.operands, *node.outputs)):
             return False
         try:
@@ -76,6 +80,8 @@ def _fuses(node: Node) -> bool:
         return dtype == F32
     if kind in ("QuantizeLinear", "DequantizeLinear"):
         return integers.is_plain_quantization(node)
+    if kind in ("Div", "Mod") and dtype.kind != "f":
+        return primitives.divides_safely(node)
     if kind == "Pow":
         return primitives.simple_exponent(node) is not None
     if kind in ("ArgMax", "ArgMin"):

@@ -43,6 +43,14 @@ def pair_sums(target: Target, a: Val, b: Val) -> Val:
     return products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))
 
 
+def nearest_integer(target: Target, x: Val) -> Val:
+    """As int32, with ties to even, for any number of lanes. x86 does it in one instruction, which LLVM overlooks."""
+    if not target.is_x86 or x.dtype != F32:
+        return x.apply("roundeven").to(I32)
+    name = "lrint.i32.f32" if x.lanes == 1 else f"lrint.v{x.lanes}i32.v{x.lanes}f32"
+    return _call(name, I32, x)
+
+
 def opaque(value: Val) -> Val:
     """Costs nothing, and stops LLVM from rearranging: it would turn a chain of additions into a tree, and spill."""
     return value.bits_as(F32).apply("arithmetic.fence").bits_as(value.dtype)

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
 
-from trunkline.providers.cpu.jit import Val
+from trunkline.providers.cpu.jit import I32, Val
+from trunkline.providers.cpu.jit.integers import nearest_integer
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import functions
 from trunkline.providers.terms import Term
@@ -72,6 +73,8 @@ def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val]) -> dict[Term, V
             values[term] = k.const(term.number, term.dtype)
         elif term.op == "Size":
             values[term] = k.size(term.number).to(term.dtype)
+        elif term.op == "Cast" and term.args[0].op == "Round" and term.dtype == I32 and term.args[0].args[0] in values:
+            values[term] = nearest_integer(k.target, values[term.args[0].args[0]])
         elif term.op == "Cast":
             values[term] = args[0].to(term.dtype)
         else:

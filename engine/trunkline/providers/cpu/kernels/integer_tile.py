@@ -18,8 +18,8 @@ from trunkline.providers.cpu.jit.integers import I16
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import overflow
 from trunkline.providers.cpu.kernels.overflow import CHUNK_QUADS, LIMIT_WORDS, QUAD, QUARTER_QUADS, QUARTERS, Measure
-from trunkline.providers.cpu.kernels.product import TileChoice, product
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, UNROLL, Rows
+from trunkline.providers.cpu.kernels.product import product
+from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, UNROLL, Rows, Work
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -50,23 +50,22 @@ class IntegerTiles:
     summaries: View
     zero_point: Val
 
-    def __call__(self, k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> TileChoice:
+    def __call__(self, k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> Callable[[Work], None]:
         for_a_strip = self.summaries.shape[-2] * Measure.LANES.value
         measured = k.scratch(I16, for_a_strip * ceil_div(rows.most, rows.height))
         if sums_in_16_bits(k.target):
             measure = k.constants(_measuring_subroutine(k.target))[0]
-            with k.loop(0, (rows.count + (rows.height - 1)) // rows.height) as strip:
-                top = strip * rows.height
-                height = (rows.count - top).at_most(rows.height)
+            for strip, top, height in rows.strips(k):
                 k.call(
                     measure, *rows.arguments(k, top), height, self.zero_point, measured + strip * k.size(for_a_strip)
                 )
         summaries, step = origin(self.summaries), k.size(self.summaries.strides[-3])
 
-        def further_arguments(panel: Val, strip: Val) -> Sequence[Val | Pointer]:
-            return self.zero_point, summaries + panel * step, measured + strip * k.size(for_a_strip)
+        def multiply(work: Work) -> None:
+            own = summaries + work.panel * step, measured + work.strip * k.size(for_a_strip)
+            work.call(k, _subroutines(k.target, width, rows.height), self.zero_point, *own)
 
-        return k.constants(_subroutines(k.target, width, rows.height)), further_arguments
+        return multiply
 
 
 @cache
@@ -94,6 +93,11 @@ def _chunks(f: Function) -> Iterator[tuple[Val, Val, Val]]:
         start.value = (left > most).select(start.value + most, 0)
         run.value += (left <= most).to(I64)
         index.value += 1
+
+
+def _looked_up(f: Function, table: Sequence[int], index: Val) -> Val:
+    """Sixteen numbers below 8 fit in one constant."""
+    return f.const(sum(entry << 4 * position for position, entry in enumerate(table))) >> (index << 2) & 7
 
 
 def integer_tile(target: Target, rows: int, width: int) -> Function:
@@ -146,11 +150,8 @@ class _Chunk:
     def _by_quarters(self, unsafe: Val) -> None:
         """Whatever lies between the first unsafe quarter and the last is widened."""
         f, remaining = self.f, [self.f.variable(sums) for sums in self.weight_sums()]
-        first, stop = f.const(CHUNK_QUADS), f.const(0)
-        for quarter in range(QUARTERS):
-            is_unsafe = (unsafe & 1 << quarter).differs(0)
-            first = is_unsafe.select(first.at_most(quarter * QUARTER_QUADS), first)
-            stop = is_unsafe.select((quarter + 1) * QUARTER_QUADS, stop)
+        spans = [(0, 0), *(((bits & -bits).bit_length() - 1, bits.bit_length()) for bits in range(1, 1 << QUARTERS))]
+        first, stop = (_looked_up(f, column, unsafe & (1 << QUARTERS) - 1) * QUARTER_QUADS for column in zip(*spans))
         with f.loop(0, self.quads, QUARTER_QUADS) as start, f.when((start < first) | (start >= stop)):
             with f.when(self.zero_point.equals(0)):
                 self._in_16_bits(start, QUARTER_QUADS, None)
@@ -161,8 +162,9 @@ class _Chunk:
                 for total, part in zip(remaining, own):
                     total.value -= part
                 self._in_16_bits(start, QUARTER_QUADS, own)
-        with f.when(first < self.quads):
-            self.widened(first, stop.at_most(self.quads), [total.value for total in remaining])
+        stop = stop.at_most(self.quads)
+        with f.when(first < stop):
+            self.widened(first, stop, [total.value for total in remaining])
 
     def _in_16_bits(self, first: Val, count: int, weight_sums: Sequence[Val] | None) -> None:
         """The sums may wrap on the way: only their final values need to fit."""

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from trunkline.graph.dims import product as size_of
-from trunkline.providers.cpu.jit import I64, Pointer, Val
+from trunkline.providers.cpu.jit import I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, subroutines
+from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, Work, subroutines
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
@@ -19,25 +19,29 @@ from trunkline.providers.terms import Term
 _ROW_BLOCK_BYTES = 160 << 10
 _FEWEST_ROWS, _MOST_ROWS = 48, 144
 
-TileChoice: TypeAlias = tuple[Pointer, Callable[[Val, Val], Sequence[Val | Pointer]]]
-"""The register tile's address for each number of rows, and its further arguments for a panel and a strip."""
-Tiles: TypeAlias = Callable[[Kernel, Rows, int, Callable[[View], Pointer]], TileChoice]
-"""Prepares a block of rows for panels of some width. The last argument finds the block's batch in a view."""
+Tiles: TypeAlias = Callable[[Kernel, Rows, int, Callable[[View], Pointer]], Callable[[Work], None]]
+"""Prepares a block of rows for panels of some width, and returns what multiplies a strip of it by a panel.
+
+The last argument finds the block's batch in a view.
+"""
 
 
-def float_tiles(k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> TileChoice:
-    addresses = subroutines(k.target, rows.start.dtype, width, rows.step == 1, rows.height)
-    return k.constants(addresses), lambda panel, strip: ()
+def float_tiles(k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> Callable[[Work], None]:
+    return lambda work: work.call(k, subroutines(k.target, rows.start.dtype, width, rows.step == 1, rows.height))
 
 
 def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: Tiles = float_tiles) -> None:
     """`panels` is [batch..., panel, depth, width]; `out` and the epilogue's views are [batch..., rows..., column]."""
-    batch_axes, (panel_count, depth, width) = range(panels.rank - 3), panels.shape[-3:]
+    batch_axes, (panel_count, lines, width) = range(panels.rank - 3), panels.shape[-3:]
     row_axes, width = range(len(batch_axes), out.rank - 1), int(width)
     batches, rows = size_of(out.shape[: len(batch_axes)]), size_of(out.shape[len(batch_axes) : -1])
+    # One step of a register tile takes a float or four bytes of a row, and what the panel holds for as much depth.
+    sum_dtype, per_step = (I32, 4) if a.dtype == U8 else (a.dtype, 1)
+    depth = size_of(a.shape[out.rank - 1 :]) // per_step
     line_bytes = width * panels.dtype.itemsize
+    line_bytes = line_bytes * lines // depth if isinstance(depth, int) and isinstance(lines, int) else line_bytes
     row_block, row_blocks, panel_block, panel_blocks, threads = k.tiling(
-        _tiling, 5, batches, rows, panel_count, depth, line_bytes, int(tiles is not float_tiles)
+        _tiling, 5, batches, rows, panel_count, depth, line_bytes, int(a.dtype == U8)
     )
     k.tiles = batches * row_blocks * panel_blocks
 
@@ -69,14 +73,13 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     if tiles is float_tiles and suits_shallow(panels, epilogue):
         shallow_tiles(k, block, b_start, (first_panel, last_panel), width, finish, row_in)
         return
-    tile_for, further_arguments = tiles(k, block, width, origin)
-    sums = k.array(panels.dtype, ROWS * width)
+    multiply = tiles(k, block, width, origin)
+    sums = k.array(sum_dtype, ROWS * width)
 
     # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.
-    panel_size, strips = k.size(depth) * width, (row_count + (ROWS - 1)) // ROWS
+    panel_size, strips = k.size(lines) * width, (row_count + (ROWS - 1)) // ROWS
     prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + strips - 1) // strips
-    run_lines = run.size // (panels.dtype.itemsize // a.dtype.itemsize)
-    strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run_lines) // UNROLL)
+    strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run.size // per_step) // UNROLL)
     with k.loop(first_panel, last_panel) as panel:
         # After its last panel, a thread most likely gets the tile that lies one round of all threads ahead.
         ahead = (
@@ -90,13 +93,8 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
             height = (row_count - top).at_most(ROWS)
             with k.loop(top, top + height) as row:
                 finish.prefetch(lambda view: row_in[view](row), first_column, width)
-            k.call(
-                tile_for[height],
-                *block.arguments(k, top),
-                *(k.size(block.step), b_start + panel * panel_size, sums),
-                *((b_start + ahead * panel_size).address() + strip * strip_bytes, prefetch_step),
-                *further_arguments(panel, strip),
-            )
+            prefetch = (b_start + ahead * panel_size).address() + strip * strip_bytes, prefetch_step
+            multiply(Work(block, strip, height, panel, b_start + panel * panel_size, sums, prefetch))
             with k.loop(0, height) as row:
                 finish.store(sums + row * width, lambda view: row_in[view](top + row), first_column, width)
 

@@ -10,7 +10,7 @@ from trunkline.providers.cpu.kernels.elements import fold
 from trunkline.providers.cpu.kernels.integer_tile import IntegerTiles, sums_in_16_bits
 from trunkline.providers.cpu.kernels.overflow import QUAD
 from trunkline.providers.cpu.kernels.product import Tiles, float_tiles
-from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows
+from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows, Work
 from trunkline.providers.strided import View
 
 
@@ -69,18 +69,13 @@ class StateProduct:
 
     def compute(self, first_group: Val, last_group: Val, gates: range, backwards: Val) -> None:
         k, rows, width = self.k, self._rows, self.weights.width
-        tile_for, further_arguments = self._tiles(k, rows, width, lambda view: element(k, view, self.direction))
+        multiply = self._tiles(k, rows, width, lambda view: element(k, view, self.direction))
         with k.loop(first_group, last_group) as position, k.loop(gates.start, gates.stop) as gate:
             panel = backwards.select(first_group + last_group - 1 - position, position) * self.weights.gates + gate
             lines = element(k, self.weights.panels, self.direction, panel)
-            with k.loop(0, (rows.count + (rows.height - 1)) // rows.height) as strip:
-                top = strip * rows.height
-                k.call(
-                    tile_for[(rows.count - top).at_most(rows.height)],
-                    *rows.arguments(k, top),
-                    *(1, lines, self._sums + (panel * rows.count + top) * width, lines, 0),
-                    *further_arguments(panel, strip),
-                )
+            for strip, top, height in rows.strips(k):
+                sums = self._sums + (panel * rows.count + top) * width
+                multiply(Work(rows, strip, height, panel, lines, sums, (lines.address(), 0)))
 
     def result(self, row: Val, unit: Val, lanes: int, gate: int) -> Val:
         width = self.weights.width

@@ -1,6 +1,6 @@
 """The inner loop of every float product: a few rows, read where they lie, times one packed panel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -33,6 +33,29 @@ class Rows(NamedTuple):
     def arguments(self, k: Kernel, first: Val | int) -> tuple[Val | Pointer, ...]:
         """What every register tile takes first, for the strip that begins at this row."""
         return self.start, self.offsets + first, self.run_offsets, k.size(self.runs), k.size(self.run_length)
+
+    def strips(self, k: Kernel) -> Iterator[tuple[Val, Val, Val]]:
+        """Emits the caller's loop body for each strip, giving its number, its first row and its height."""
+        with k.loop(0, (self.count + (self.height - 1)) // self.height) as strip:
+            yield strip, strip * self.height, (self.count - strip * self.height).at_most(self.height)
+
+
+class Work(NamedTuple):
+    """One strip of rows times one panel."""
+
+    rows: Rows
+    strip: Val
+    height: Val
+    panel: Val
+    lines: Pointer
+    sums: Pointer
+    prefetch: tuple[Val, Val | int]
+    """Where to start, and the bytes between requests."""
+
+    def call(self, k: Kernel, addresses: np.ndarray, *further: Val | Pointer) -> None:
+        """Runs the register tile for this height, of a family that takes what `register_tile` does and `further`."""
+        rows = (*self.rows.arguments(k, self.strip * self.rows.height), k.size(self.rows.step))
+        k.call(k.constants(addresses)[self.height], *rows, self.lines, self.sums, *self.prefetch, *further)
 
 
 def panel_width(target: Target, dtype: np.dtype, columns: int | None = None) -> int:

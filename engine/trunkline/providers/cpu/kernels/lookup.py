@@ -22,16 +22,16 @@ class Lanes(NamedTuple):
 
     start: Pointer
     stride: Val | int
-    count: int
+    width: int
 
     def load(self, offset: Val | int = 0) -> Val:
         """`offset` may differ from lane to lane."""
         if isinstance(offset, int) or offset.lanes == 1:
-            return (self.start + offset).load(self.count, self.stride)
-        return self.start.gather(offset + lane_numbers(offset, self.count) * self.stride)
+            return (self.start + offset).load(self.width, self.stride)
+        return self.start.gather(offset + lane_numbers(offset, self.width) * self.stride)
 
     def store(self, value: Val, offset: Val | int = 0) -> None:
-        (self.start + offset).store(value.splat(self.count), self.stride)
+        (self.start + offset).store(value.splat(self.width), self.stride)
 
 
 class Lookup(NamedTuple):
@@ -117,7 +117,7 @@ def running_total(k: Kernel, x: View, axis: int, exclusive: bool, multiplies: bo
     length, first = x.shape[axis], [view.sliced(axis, 0, 1) for view in (out, x)]
     for target, source in walk(k, first, length):
         total = k.variable(
-            1 if multiplies else -0.0 if x.dtype.kind == "f" and not exclusive else 0, x.dtype, target.count
+            1 if multiplies else -0.0 if x.dtype.kind == "f" and not exclusive else 0, x.dtype, target.width
         )
         with k.loop(0, k.size(length)) as step:
             before, term = total.value, source.load(step * k.stride(x.strides[axis]))

@@ -42,7 +42,8 @@ def _by_tuples(node: Node, data: View, indices: View, shape: Sequence[Dim]) -> t
 @native("GatherElements", "GatherND", when=_has_plain_indices)
 def lower_pick(low: CpuLowering, node: Node) -> None:
     addressed = _by_tuples if node.op == "GatherND" else _by_elements
-    low.launch(pick, *addressed(node, *map(low.view, node.operands), node.output.shape), low.new(node.output))
+    data, indices = map(low.view, node.operands)
+    low.launch(pick, *addressed(node, data, indices, node.output.shape), low.new(node.output))
 
 
 def _has_plain_reduction(node: Node) -> bool:

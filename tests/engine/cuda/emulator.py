@@ -55,7 +55,14 @@ def atomic_add(pointer, value, sem):
 
 def dot(a, b, total, input_precision=None):
     assert a.dtype == b.dtype
+    if input_precision == "tf32":
+        a, b = ((x.view(np.uint32) >> 13 << 13).view(np.float32) for x in (a, b))
     return a.astype(np.float32) @ b.astype(np.float32) + (0 if total is None else total)
+
+
+def to_tf32(instruction, constraints, operands, *details):
+    assert instruction.startswith("cvt.rna.tf32.f32")
+    return (operands[0].view(np.uint32) + 0x1000 >> 13 << 13).view(np.float32)
 
 
 def fold(values, axis, combine):
@@ -77,6 +84,7 @@ _LANGUAGE = {
     "dot": dot,
     "reduce": fold,
     "static_range": range,
+    "inline_asm_elementwise": to_tf32,
     "int1": np.bool_,
     "bfloat16": ml_dtypes.bfloat16,
     "PropagateNan": SimpleNamespace(ALL=True),

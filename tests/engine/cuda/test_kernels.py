@@ -11,7 +11,9 @@ from trunkline.providers.cuda.kernels import tiles
 from trunkline.providers.cuda.lowering import products
 
 NETWORKS = ["encoder", "packed encoder", "residual network", "longformer"]
-ERRORS = {"tf32": 3e-3, "fp16": 3e-3, "bf16": 3e-2}
+PRECISIONS = {"encoder": "bf16", "packed encoder": "fp16", "residual network": "fp16", "vectors": "tf32"}
+"""For compiling: between them, the cases then cover every precision."""
+ERRORS = {"tf32": 1e-3, "fp16": 3e-3, "bf16": 3e-2}
 
 
 def relative_error(actual, expected):
@@ -67,7 +69,7 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.mark.parametrize("target", [emulator.AMPERE, emulator.HOPPER], ids=["sm_80", "sm_90"])
 def test_every_kernel_compiles(emulated, empty_cache, monkeypatch, target):
     monkeypatch.setattr(products, "TILES_TIMED", 1)
-    compile_all(emulated, monkeypatch, target, [(name, "fp16" if name in NETWORKS else "fp32") for name in CASES])
+    compile_all(emulated, monkeypatch, target, [(name, PRECISIONS.get(name, "fp32")) for name in CASES])
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 TABLE_START = int(COUNTERS.nbytes)
 _MOST_ELEMENTS = 2**31 - 2**16
 """Kernels index with int32, and a last tile may reach past the end."""
-_MOST_GRAPHS = 8
+_MOST_GRAPHS = 32
 _winners: Bounded[Hashable, int] = Bounded(8192)
 
 

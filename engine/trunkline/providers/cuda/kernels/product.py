@@ -15,14 +15,24 @@ from trunkline.providers.cuda.kernels.windows import tap_address
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
+_TO_TF32 = "tl.inline_asm_elementwise('cvt.rna.tf32.f32 $0, $1;', '=r,r', [{}], tl.float32, True, 1)"
+
 
 class Arithmetic(NamedTuple):
     dtype: np.dtype
     mode: str = "tf32x3"
     """For float32. `tf32x3` splits each operand in two and takes three products, which keeps float32's accuracy."""
 
-    def dot(self, a: str, b: str, total: str | None = None) -> str:
+    def dot(self, a: str, b: str, total: str | None = None, *, b_is_rounded: bool = False) -> str:
+        if self.mode == "tf32":  # the matrix units would truncate, which shrinks every layer's result a little
+            a, b = _TO_TF32.format(a), b if b_is_rounded else _TO_TF32.format(b)
         return f"tl.dot({a}, {b}, {total}{f', input_precision={self.mode!r}' if self.dtype == F32 else ''})"
+
+    def round_in_place(self, array: np.ndarray) -> None:
+        """What `dot` would do to weights of this dtype."""
+        if self.mode == "tf32":
+            bits = array.view(np.uint32)
+            np.copyto(bits, (bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000), where=np.isfinite(array))
 
 
 class Tile(NamedTuple):
@@ -48,6 +58,7 @@ class Product:
     epilogue: Term
     arithmetic: Arithmetic
     window: Window | None = None
+    b_is_prepared: bool = False
 
     @property
     def sizes(self) -> tuple[Dim, Dim, Dim, Dim]:
@@ -79,7 +90,7 @@ def multiply(target: Target, p: Product, tile: Tile) -> Kernel:
         else:
             a = k.tile(p.a, [batch, rows, inner_a], p.arithmetic.dtype)
         b = k.tile(p.b, [batch, inner_b, columns._replace(axes=[batch_rank + 1])], p.arithmetic.dtype)
-        k.line(f"{total} = {p.arithmetic.dot(a, b, total)}")
+        k.line(f"{total} = {p.arithmetic.dot(a, b, total, b_is_rounded=p.b_is_prepared)}")
     if tile.splits == 1:
         finish(k, p.epilogue, total, p.out, [batch, rows, columns])
     else:

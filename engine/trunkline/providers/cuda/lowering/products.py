@@ -10,7 +10,7 @@ from trunkline.passes.fusion import Group
 from trunkline.providers.cuda.kernel import F32, Kernel, is_float
 from trunkline.providers.cuda.kernels import tiles
 from trunkline.providers.cuda.kernels.loop_nest import loop_nest
-from trunkline.providers.cuda.kernels.product import Product, multiply
+from trunkline.providers.cuda.kernels.product import Arithmetic, Product, multiply
 from trunkline.providers.cuda.kernels.windows import Pool, pool
 from trunkline.providers.cuda.launch import LibraryCall, SizeOf, Variant
 from trunkline.providers.cuda.lowering.registry import CudaLowering, native, suits_matrix_units
@@ -53,8 +53,9 @@ def lower_matmul(low: CudaLowering, group: Group) -> None:
     batch_rank = b.rank - 2
     if b.buffer.weight:  # the matrix units want the inner axis contiguous
         swap = [*range(batch_rank), batch_rank + 1, batch_rank]
-        b = low.operand(b.permuted(swap), arithmetic.dtype).permuted(swap)
-    p = Product(a, b.broadcast((*out.shape[:batch_rank], *b.shape[-2:])), out, epilogue, arithmetic)
+        b = low.operand(b.permuted(swap), arithmetic).permuted(swap)
+    b = b.broadcast((*out.shape[:batch_rank], *b.shape[-2:]))
+    p = Product(a, b, out, epilogue, arithmetic, b_is_prepared=b.buffer.weight in low.on_device)
     device, after = low.device, _epilogue_in_place(low, group)
 
     def with_blas(size: SizeOf, generated: list[Variant]) -> list[Variant]:
@@ -78,13 +79,13 @@ def lower_conv(low: CudaLowering, group: Group) -> None:
     window, groups, last = window_of(node), node.attrs["group"], channels_last(node.output.rank)
     x, weights = (low.view(value).permuted(last) for value in node.operands)
     if groups > 1 and x.shape[-1] == weights.shape[0] == groups:
-        by_tap = low.operand(weights.permuted([*range(1, weights.rank), 0]), F32)
+        by_tap = low.operand(weights.permuted([*range(1, weights.rank), 0]), Arithmetic(F32))
         _lower_pool(low, group, low.reshaped(by_tap, (product(window.kernel), groups)))
         return
     arithmetic, channels = low.arithmetic(node), int(weights.shape[-1])
     # A pixel's channels are widened to what the device can fetch in one piece, as for the three of an image.
     width = None if groups > 1 else 4 if channels <= 4 else -(-channels // 8) * 8
-    x, weights = (low.operand(view, arithmetic.dtype, width) for view in (x, weights))
+    x, weights = (low.operand(view, arithmetic, width) for view in (x, weights))
     out = low.new(group.output, last).permuted(last)
 
     def by_group(view: View) -> View:
@@ -93,7 +94,7 @@ def lower_conv(low: CudaLowering, group: Group) -> None:
 
     b = low.reshaped(weights, (groups, weights.shape[0] // groups, product(weights.shape[1:]))).permuted([0, 2, 1])
     epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(group.domain).permuted(last)))
-    p = Product(by_group(x), b, by_group(out), epilogue, arithmetic, window)
+    p = Product(by_group(x), b, by_group(out), epilogue, arithmetic, window, b.buffer.weight in low.on_device)
     low.add_variants(_generated(low, p), _with_dnn(low, group, (x, weights, out), window))
 
 

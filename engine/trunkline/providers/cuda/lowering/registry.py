@@ -67,18 +67,19 @@ class CudaLowering(Lowering):
         dtype = node.output.dtype
         return self.options.arithmetic if dtype == F32 else Arithmetic(dtype)
 
-    def operand(self, view: View, dtype: np.dtype, width: int | None = None) -> View:
-        """`view` row-major in `dtype`, with zeros that widen its last axis to `width`. Weights are prepared once."""
+    def operand(self, view: View, arithmetic: Arithmetic, width: int | None = None) -> View:
+        """`view` row-major and ready to multiply, with zeros up to `width` on its last axis. Weights are made once."""
         shape = (*view.shape[:-1], width) if width else view.shape
-        source = view.buffer.weight
+        source, dtype = view.buffer.weight, arithmetic.dtype
         if source and not symbols_in((*view.shape, *view.strides, view.offset)):
 
             def make() -> Any:
                 array = np.zeros([int(size) for size in shape], dtype)
                 array[..., : view.shape[-1]] = view.over(source.array)
+                arithmetic.round_in_place(array)
                 return self.device.upload(array)
 
-            layout = f"{self.device.name} {view.shape} {view.strides} {view.offset} as {shape} {dtype.name}"
+            layout = f"{self.device.name} {view.shape} {view.strides} {view.offset} as {shape} {arithmetic}"
             self.on_device.add(weight := derive(layout, [source], make))
             return View.new(dtype, shape, weight=weight)
         if view.dtype == dtype and shape == view.shape:

@@ -55,6 +55,7 @@ _TINY_FEEDS = {
     "bert": functools.partial(_tiny_text, token_types=True),
     "distilbert": _tiny_text,
     "roberta": _tiny_text,
+    "albert": _tiny_text,
     "gpt2": _tiny_text,
     "vit": functools.partial(feeds.images, side=32),
 }
@@ -68,6 +69,12 @@ _add("lightgbm", "classical:lightgbm", feeds.rows)
 
 for (_name, _feed), _attention in itertools.product(_TINY_FEEDS.items(), ("eager", "sdpa")):
     _add_exports(f"tiny-{_name}-{_attention}", "tiny", _feed, architecture=_name, attention=_attention)
+for _name in ("flaubert", "openai-gpt"):
+    _add_exports(f"tiny-{_name}-eager", "tiny", _tiny_text, architecture=_name, attention="eager")
+for _length in (512, 2048):
+    _add(
+        f"longformer{_length}", "pytorch:tiny_longformer", functools.partial(_tiny_text, length=_length), length=_length
+    )
 
 _add_exports(
     "distilbert", "text_classifier", feeds.text, repository="distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -6,7 +6,7 @@ import functools
 import random
 import string
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,9 @@ import onnxruntime
 import uvloop
 
 from benchmarks import feeds, models
-from benchmarks.measure import add_threads_option, duration
+from benchmarks.measure import FLOAT_TOLERANCE, add_threads_option, duration, relative_error
 from benchmarks.serving import servers
-from benchmarks.serving.load import Call, Client, p95, throughput
+from trunkline_server.cli.tools.load import Call, Client, Reply, percentile, throughput
 
 URGENT, BULK = 1, 9
 CLIENTS = 16
@@ -32,6 +32,19 @@ TARGETS = {
     "largest change among batch-mates, classifier": "1e-5",
     "largest change among batch-mates, int8": "1e-5",
 }
+
+
+def require_answer(model: str, expected: feeds.Feed, outputs: feeds.Feed) -> None:
+    for name, wanted in expected.items():
+        # Triton gives an output of one value a row a trailing axis.
+        if (error := relative_error([outputs[name].reshape(wanted.shape)], [wanted])) > FLOAT_TOLERANCE:
+            raise RuntimeError(f"{model} gave a wrong {name}: relative error {error:.2g}")
+
+
+def p95(replies: Sequence[Reply]) -> float:
+    if not all(reply.answered for reply in replies):
+        raise RuntimeError("a request whose latency is being measured was refused")
+    return percentile(replies, 95)
 
 
 def save_text_pipeline(path: Path, texts: list[str]) -> Path:
@@ -78,13 +91,17 @@ class Workload:
         # Of one length, so that Triton merges them too. Each is held against its own answer alone.
         equal = [text(length=32, seed=seed) for seed in range(CLIENTS)]
         self.mates = {
-            name: [Call.of(name, feed, None) for feed in (*equal, *ragged[:CLIENTS])] for name in ("classifier", "int8")
+            name: [Call.of(name, feed) for feed in (*equal, *ragged[:CLIENTS])] for name in ("classifier", "int8")
         }
 
     def _calls(self, model: str, inputs: Iterable[feeds.Feed], **parameters: int) -> list[Call]:
         session = onnxruntime.InferenceSession(self.files[model])
         names = [output.name for output in session.get_outputs()]
-        return [Call.of(model, feed, dict(zip(names, session.run(None, feed))), **parameters) for feed in inputs]
+        answered = ((feed, dict(zip(names, session.run(None, feed)))) for feed in inputs)
+        return [
+            Call.of(model, feed, functools.partial(require_answer, model, expected), **parameters)
+            for feed, expected in answered
+        ]
 
 
 async def urgency(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
@@ -123,14 +140,10 @@ async def overload(client: Client, server: servers.Server, work: Workload, secon
 async def agreement(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
     results = {}
     for model, calls in work.mates.items():
-        alone = [await client.send(call) for call in calls]
-        together = await asyncio.gather(*map(client.send, calls))
-        if any(reply.outputs is None for reply in (*alone, *together)):
-            raise RuntimeError(f"{model} refused a request whose answer is being compared")
+        alone = [await client.infer(call) for call in calls]
+        together = await asyncio.gather(*map(client.infer, calls))
         change = max(
-            np.abs(first.outputs[name] - second.outputs[name]).max()
-            for first, second in zip(alone, together)
-            for name in first.outputs
+            np.abs(first[name] - second[name]).max() for first, second in zip(alone, together) for name in first
         )
         results[f"largest change among batch-mates, {model}"] = f"{change:.1e}"
     return results

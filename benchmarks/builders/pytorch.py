@@ -20,6 +20,9 @@ _TINY_CONFIGS: dict[str, dict[str, Any]] = {
     "roberta": _TINY_ENCODER | {"vocab_size": TINY_VOCABULARY},
     "distilbert": {"vocab_size": TINY_VOCABULARY, "dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96},
     "gpt2": {"vocab_size": TINY_VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "use_cache": False},
+    "albert": _TINY_ENCODER | {"vocab_size": TINY_VOCABULARY, "embedding_size": 32},
+    "flaubert": {"vocab_size": TINY_VOCABULARY, "emb_dim": 64, "n_layers": 2, "n_heads": 4},
+    "openai-gpt": {"vocab_size": TINY_VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4},
     "vit": _TINY_ENCODER | {"image_size": 32, "patch_size": 8},
 }
 
@@ -161,6 +164,15 @@ def recurrent(target: Path, exporter: str, cell: str) -> None:
     torch.manual_seed(0)
     feed = feeds.sequences(np.random.default_rng(0), 2, length=8)  # torch.export traces every step
     export(target, exporter, _Recurrent(cell), feed, ["logits"], axes=2)
+
+
+def tiny_longformer(target: Path, length: int) -> None:
+    """Of one shape: neither exporter can follow its chunking for an open length."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": TINY_VOCABULARY, "attention_window": 16, "max_position_embeddings": length + 2}
+    model = transformers.LongformerModel(transformers.LongformerConfig(**_TINY_ENCODER, **sizes))
+    feed = feeds.text(np.random.default_rng(0), 1, length=length, vocabulary=TINY_VOCABULARY)
+    export(target, "script", model, feed, ["last_hidden_state"], axes=0)
 
 
 def tiny(target: Path, exporter: str, architecture: str, attention: str) -> None:

@@ -12,7 +12,6 @@ from trunkline.passes.views import reshape, same_op
 
 # None of these can fail on its data, so leaving positions out hides no error.
 _NARROWABLE = ELEMENTWISE | REDUCTIONS | {"MatMul", "Pow", "Reshape", "Softmax", "Transpose", ATTENTION}
-_NARROWABLE |= {"DequantizeLinear", "MatMulInteger", "QuantizeLinear"}
 _NARROWABLE |= {"DequantizeLinear", "MatMulInteger", "QuantizeLinear", COMPACT_MATMUL}  # never DynamicQuantizeLinear
 
 

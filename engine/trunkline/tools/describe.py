@@ -38,7 +38,7 @@ class Description:
     operators: dict[str, int]
     recognised: dict[str, int]
     kernels: dict[str, int]
-    """Generated kernels, by what each computes."""
+    """Groups of operators that run as generated code, by what each computes."""
     not_compiled: dict[str, int]
     """Operators that NumPy runs."""
     near_misses: list[str]
@@ -65,6 +65,7 @@ def describe(path: Path, session: InferenceSession) -> Description:
     batching, plans = session.batching(), session.plans()
     steps = [step for plan in plans for step in plan.steps]
     launches = [launch for step in steps if isinstance(step, Segment) for launch in step.launches]
+    fused = {launch.nodes[0]: launch.nodes for launch in launches}.values()  # one group may take several kernels
     interpreted = [node for step in steps if not isinstance(step, Segment) for node in step.nodes]
     return Description(
         str(path),
@@ -76,7 +77,7 @@ def describe(path: Path, session: InferenceSession) -> Description:
         session.get_outputs(),
         _counted(map(kind_of, all_nodes(outline.graph.node))),
         _counted(_recognised(plans)),
-        _counted(kernel_label([node.kind for node in launch.nodes]) for launch in launches),
+        _counted(kernel_label([node.kind for node in nodes]) for nodes in fused),
         _counted(_short(node.kind) for node in interpreted if node.kind != SIZES and not view_rule(node)),
         list(dict.fromkeys(reason for plan in plans for reason in plan.specialised.declined)),
         batching.rows_independent,

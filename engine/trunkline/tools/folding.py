@@ -3,13 +3,18 @@
 import numpy as np
 from onnx import NodeProto
 
-from trunkline.session.loading import canonical_model
+from trunkline.graph.facts import Facts
+from trunkline.graph.model import load
+from trunkline.ops.builder import Builder
 from trunkline.tools.draft import Draft, attributes, kind_of
 
 
 def fold_constants(draft: Draft) -> None:
     """Constant nodes, and weights that the file transposes, casts or copies before use."""
-    names = canonical_model(*draft.as_source(), optimise=True).graph.names
+    source, options = draft.as_source()
+    graph = load(source, options.initializers).graph
+    became = Builder(Facts(speculate=False), unfolded={"DequantizeLinear"}).inline(graph, graph.inputs)
+    names = {name: became[value] for name, value in graph.names.items() if value in became}
     kept = []
     for node in draft.nodes:
         values = [names.get(name) for name in node.output]

@@ -44,7 +44,8 @@ def optimise(draft: Draft, feeds: Sequence[Feed]) -> Counter[str]:
     found: list[tuple[Value, Callable[[], str]]] = []
     for each in recognise(graph):
         found.append((each.y, partial(_gelu if isinstance(each, Gelu) else _norm, speller, each)))  # type: ignore[arg-type]
-    for node in (node for node in graph.nodes if node.kind == ATTENTION):
+    fused_already = {node.name for node in draft.nodes if node.name and _is_fused(kind_of(node))}
+    for node in (node for node in graph.nodes if node.kind == ATTENTION and node.name not in fused_already):
         result = _attention_result(graph, speller, node)
         found.append((result, partial(_attention, speller, g, node, result, evaluate)))
     with specialised.facts.in_force():

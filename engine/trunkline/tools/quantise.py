@@ -152,7 +152,7 @@ class _Dynamic:
         attrs, matrices = attributes(node), [float_weights(self._draft, name) for name in node.input[1:3]]
         if any(weights is None for weights in matrices) or attrs.pop("layout", 0):
             return None
-        values, parameters = [], []
+        values, parameters = list[str](), list[str | np.ndarray]()
         for name, weights in zip(node.input[1:3], matrices):
             whole, scales = quantised(np.swapaxes(weights, 1, 2), (1,), self._recipe)  # type: ignore[arg-type]
             stored = self._store(name, whole, scales[:, 0])

@@ -48,19 +48,22 @@ def sample(ports: Sequence[Port], sizes: Sizes, seed: int = 0, rows: Mapping[str
     named = {dim: size for port in ports for dim, size in zip(port.dims or (), sizes.shapes.get(port.name, ()))}
     # Inputs that are declared alike, as ids and their mask are, get one shape.
     alike = {port.dims: sizes.shapes[port.name] for port in ports if port.name in sizes.shapes}
+    has_cache = any("past" in port.name for port in ports)
     for port in (port for port in ports if not port.type.startswith("optional")):
         if port.dtype is None:
             raise InvalidArgument(f"input {port.name!r} is a {port.type}, for which no value can be made up")
-        shape = sizes.shapes.get(port.name, alike.get(port.dims)) or _usual_shape(port, sizes, named)
+        shape = sizes.shapes.get(port.name, alike.get(port.dims)) or _usual_shape(port, sizes, named, has_cache)
         limits.check_tensor(shape, port.dtype)
         feed[port.name] = _values(port, shape, rng, (rows or {}).get(port.name), sizes.ragged)
     return feed
 
 
-def _usual_shape(port: Port, sizes: Sizes, named: dict[int | str | None, int]) -> tuple[int, ...]:
+def _usual_shape(port: Port, sizes: Sizes, named: dict[int | str | None, int], has_cache: bool) -> tuple[int, ...]:
     dims = (None,) if port.dims is None else port.dims
     is_image = len(dims) == 4 and "past" not in port.name and "mask" not in port.name
-    usual = (_IMAGE[::-1] if dims[3] in (1, 3) else _IMAGE) if is_image else (sizes.length,) * len(dims)
+    covers_cache = has_cache and "mask" in port.name and "encoder" not in port.name
+    length = 2 * sizes.length if covers_cache else sizes.length  # a decoder's mask spans its past and its new tokens
+    usual = (_IMAGE[::-1] if dims[3] in (1, 3) else _IMAGE) if is_image else (length,) * len(dims)
     return tuple(
         dim if isinstance(dim, int) else named.setdefault(dim, guess) if dim else guess
         for dim, guess in zip(dims, (sizes.batch, *usual))

@@ -77,7 +77,8 @@ class Speller:
             return self._written.get(value) or self._written.setdefault(value, self.draft.constant(value.array))
         if node.kind == SIZES and value.dtype == np.int64:
             sizes = self.sizes(list(value.content.flat))
-            return sizes if value.rank == 1 else self.once("Reshape", sizes, [int(size) for size in value.shape])
+            is_flat = value.rank == 1 and isinstance(sizes, str)
+            return str(sizes) if is_flat else self.once("Reshape", sizes, [int(size) for size in value.shape])
         if node.kind == "Reshape":
             return self.once("Reshape", self.name(node.input(0)), self.sizes(value.shape))
         if node.kind == "Transpose":

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -71,8 +72,8 @@ def check_repository(
     try:
         chosen = read_settings({}, config).model_dump(include=_SETTINGS_OF_MODELS)
         # One model at a time, so that a repository larger than memory can be checked.
-        loading = {"model_repository": [address], "model_control_mode": "none", "load_on_demand": True}
-        settings = ServerSettings(**chosen, **loading, http_port=0, allow_grpc=False, allow_metrics=False)
+        loading: dict[str, Any] = {"model_repository": [address], "model_control_mode": "none", "load_on_demand": True}
+        settings = ServerSettings(**(chosen | loading), http_port=0, allow_grpc=False, allow_metrics=False)
         verdicts = uvloop.run(_check_all(settings, names, Client(against, headers) if against else None, trial))
     except (SettingsError, StartupError, RepositoryError) as error:
         raise ToolError(str(error)) from None

@@ -11,6 +11,8 @@ from trunkline.tools.samples import Sizes, sample_for
 from trunkline_server.cli.tools.inputs import open_session
 from trunkline_server.cli.tools.terminal import counts, say, shape, size, table, to_json
 
+_WORTH_SHOWING_BYTES = 1024
+
 
 def inspect_models(paths: Sequence[Path], as_json: bool) -> None:
     sessions = {str(path): _planned(open_session(path)) for path in paths}
@@ -35,7 +37,7 @@ def inspect_models(paths: Sequence[Path], as_json: bool) -> None:
                     f"{pair.products} of {' and '.join(map(str, pair.products_of_each))}",
                 )
                 for pair in pairs
-                if pair.weight_bytes or pair.products
+                if pair.weight_bytes >= _WORTH_SHOWING_BYTES or pair.products
             ),
         )
 
@@ -55,7 +57,7 @@ def _show(model: Description) -> None:
     say(f"Written by {model.producer or 'an unnamed producer'}")
     ports = [("input", arg) for arg in model.inputs] + [("output", arg) for arg in model.outputs]
     table(["", "name", "type", "shape"], ((role, arg.name, arg.type, shape(arg.shape)) for role, arg in ports))
-    table([">kernels", "fused from"], ((count, label) for label, count in model.kernels.items()))
+    table([">count", "fused and compiled"], ((count, label) for label, count in model.kernels.items()))
     say()
     say(f"Operators in the file: {counts(model.operators)}")
     say(f"Recognised: {counts(model.recognised)}")

@@ -1,5 +1,6 @@
 """`trunkline optimize` and `trunkline quantize`. Each judges the file that it wrote before giving it its name."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,12 @@ from trunkline_server.cli.tools.terminal import (
 
 _GENERATED_TRIALS = 4
 _MOST_TRIALS = 32
+_NO_INTEGER_FORM = dict.fromkeys(("GRU", "RNN", "ConvTranspose"), "ONNX has no int8 form of it")
+_LEFT_IN_FLOATS = {
+    False: {"Conv": "--calibration quantises them", **_NO_INTEGER_FORM},
+    True: {"LSTM": "only dynamic quantisation covers it", **_NO_INTEGER_FORM},
+}
+"""By whether the quantisation is static."""
 
 
 def optimise_file(source: Path, target: Path, trial: InputSource, tolerance: float, as_json: bool) -> None:
@@ -47,7 +54,9 @@ def optimise_file(source: Path, target: Path, trial: InputSource, tolerance: flo
         for name, error in errors.items():
             if error.relative > tolerance:
                 change = f"output {name!r} changed by {error.relative:.2g}, past the --tolerance of {tolerance:g}"
-                raise CheckFailed(f"{change}; nothing was written")
+                rounds = any(node.op_type.endswith("QuantizeLinear") for node in draft.nodes)
+                advice = ". Quantisation magnifies small changes: optimise first, and quantise the result" * rounds
+                raise CheckFailed(f"{change}; nothing was written{advice}")
     figures = {"file_bytes": [file_bytes(source), file_bytes(target)], "nodes": [nodes_before, len(draft.nodes)]}
     _report(target, "fused", fused, figures, errors, "the given" if trial.files else "generated", draft.notes, as_json)
 
@@ -92,8 +101,12 @@ def quantise_file(
     else:
         with progress_bar("Quantising"):
             done = quantise_dynamically(draft, recipe)
-    convolutions = sum(node.op_type == "Conv" for node in draft.nodes) if not samples else 0
-    advice = [f"{convolutions} convolutions stay in floats; --calibration quantises them"] * bool(convolutions)
+    left = Counter(node.op_type for node in draft.nodes) - done
+    advice = [
+        f"{counts({op: left[op]})} left in floats: {why}"
+        for op, why in _LEFT_IN_FLOATS[bool(samples)].items()
+        if left[op]
+    ]
     if not done:
         raise ToolError("; ".join(["the model has no float32 weights of a kind that this quantises", *advice]))
     with staged(target, read) as file:
@@ -102,7 +115,7 @@ def quantise_file(
         with progress_bar("Comparing"):
             errors = compare(sessions[1], original, feeds)
             times = median_seconds([partial(session.run, None, feeds[0]) for session in sessions], seconds)
-    figures = {"file_bytes": [file_bytes(source), file_bytes(target)], "seconds": times}
+    figures: dict[str, Sequence[Any]] = {"file_bytes": [file_bytes(source), file_bytes(target)], "seconds": times}
     figures["batches"] = [session.batching().rows_independent for session in sessions]
     _report(target, "quantised", done, figures, errors, origin, draft.notes + advice, as_json)
 

@@ -68,7 +68,7 @@ def _write(path: Path, outputs: Mapping[str, Any]) -> None:
         if len(arrays) > 1:
             raise ToolError(f"an .npy file holds one tensor; choose one of {list(arrays)} with --output, or use .npz")
         with path.open("wb") as file:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez cannot take an array named "file"
         for name, array in arrays.items():

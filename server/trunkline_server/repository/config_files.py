@@ -18,7 +18,7 @@ def read_config(source: ModelSource, files: Files, override: str | None = None) 
         return _from_request(override, source)
     if source.file:
         toml = files.find(f"{source.file.stem}.toml", [source.folder])
-        return (_from_toml(toml) if toml else ModelConfig()), []
+        return (_from_toml(toml) if toml else ModelConfig()), _empty(toml)
 
     if pbtxt := files.find(TRITON_CONFIG, [source.folder]):
         config, notes = triton_config.from_pbtxt(read_text(pbtxt), source.name)
@@ -27,7 +27,12 @@ def read_config(source: ModelSource, files: Files, override: str | None = None) 
     else:
         config, notes = ModelConfig(), []
     toml = files.find(MODEL_TOML, [source.folder])
-    return (_from_toml(toml, config) if toml else config), notes
+    return (_from_toml(toml, config) if toml else config), [*notes, *_empty(pbtxt, toml)]
+
+
+def _empty(*paths: Path | None) -> list[str]:
+    """An empty file is valid, but it is also what a failed copy leaves."""
+    return [f"{path.name} is empty, so it sets nothing" for path in paths if path and not path.stat().st_size]
 
 
 def _from_request(text: str, source: ModelSource) -> tuple[ModelConfig, list[str]]:

@@ -44,6 +44,8 @@ class Admission:
     def check(self, job: Job, max_queue_size: int) -> Refusal | list[Job]:
         """Return why the job is refused, or else the queued jobs that must be evicted for it."""
         flow = job.flow
+        if not max_queue_size and job.deadline == math.inf and self._has_ample_room(job):
+            return []
         backlog = flow.backlog()
         wait = self._wait(flow, backlog)
         if 0 < max_queue_size <= len(flow.jobs):
@@ -56,6 +58,16 @@ class Admission:
         if excess <= 0 or not self.held_bytes:
             return []
         return self._victims(job, excess) or _refusal("bytes", wait)
+
+    def _has_ample_room(self, job: Job) -> bool:
+        """A quick upper bound for the usual case, in which only this job's flow has work and none of it runs."""
+        flow = job.flow
+        return (
+            len(self._flows) == (flow in self._flows)
+            and not flow.batches
+            and flow.profile.cost.estimate(flow.waiting_size, len(flow.jobs)) <= self._limits.max_queued_seconds
+            and self.held_bytes + _footprint(job) <= self._limits.max_queued_bytes
+        )
 
     def hold(self, job: Job) -> None:
         footprint = _footprint(job)

@@ -128,24 +128,13 @@ class Scheduler:
         answer.priority = max(lane.policy.priority_for(priority), most_urgent)
         flow, policy, level = lane.level(answer.priority)
         layout = route.layout_of(inputs)
-        call = Call(
-            flow,
-            now,
-            layout.size(inputs),
-            layout.rows,
-            layout.merge_key(inputs),
-            max_padding=route.max_padding,
-            may_inline=layout.predictable and route.warm and not lane.may_compile,
-            lane=lane,
-            route=route,
-            level=level,
-            inputs=inputs,
-            future=answer,
-        )
-        binding = math.inf if deadline is None else deadline
-        expiry = now + (policy.timeout_for(timeout) or math.inf)
-        call.deadline = min(binding, expiry)
-        call.may_expire = binding <= expiry or not policy.delay_on_timeout
+        call = Call(flow, now, layout.size(inputs), layout.rows, layout.merge_key(inputs))
+        call.lane, call.route, call.level, call.inputs, call.future = lane, route, level, inputs, answer
+        call.max_padding = route.max_padding
+        call.may_inline = layout.predictable and route.warm and not lane.may_compile
+        binding = call.deadline = math.inf if deadline is None else deadline
+        if (allowed := policy.timeout_for(timeout)) and now + allowed < binding:
+            call.deadline, call.may_expire = now + allowed, not policy.delay_on_timeout
 
         self._admit(call, policy.max_queue_size, now)
         answer.on_cancel = partial(self._abort, call, "CANCELED")

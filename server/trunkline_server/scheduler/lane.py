@@ -119,15 +119,15 @@ class Parts:
         ]
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False)
 class Call(Job):
-    """A job with its arrays and its caller."""
+    """A job with its arrays and its caller. Those are assigned, which is several times faster than keywords."""
 
-    lane: Lane
-    route: Route
-    level: LevelStats
-    inputs: Mapping[str, np.ndarray]
-    future: asyncio.Future[list[Any]]
+    lane: Lane = field(init=False)
+    route: Route = field(init=False)
+    level: LevelStats = field(init=False)
+    inputs: Mapping[str, np.ndarray] = field(init=False)
+    future: asyncio.Future[list[Any]] = field(init=False)
     timer: asyncio.TimerHandle | None = None
     started: float | None = None
     parts: Parts | None = None

@@ -30,6 +30,7 @@ def build_repository(root):
         root / "look up.onnx",
         "g (int64[N] index) => (float[N] value) <float[3] table = {10, 20, 30}> { value = Gather(table, index) }",
     )
+    save_model(root / "100%d.onnx", 'g (string[N, M] x) => (string[N, M] "%b") { "%b" = Identity(x) }')
     save_model(
         root / "zipmap.onnx",
         "g (float[N, 2] x) => (seq(map(string, float)) scores) "

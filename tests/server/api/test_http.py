@@ -29,6 +29,8 @@ def error_of(reply, status=400):
         json.dumps(json.loads(CLEAN), indent=2, sort_keys=True).replace("\n", "\r\n") + "\r\n",
         json.dumps(json.loads(CLEAN) | {"model_name": "x", "id": None, "parameters": None, "outputs": None}),
         json.dumps(json.loads(CLEAN) | {"parameters": {"content_type": "np"}, "outputs": []}),
+        json.dumps(json.loads(CLEAN) | {"parameters": dict.fromkeys(["priority", "timeout", "binary_data_output"])}),
+        CLEAN.replace('"data"', '"parameters": {"binary_data_size": null, "shared_memory_region": null}, "data"'),
     ],
 )
 @pytest.mark.parametrize("headers", [{}, {"content-type": "application/x-www-form-urlencoded"}])
@@ -38,6 +40,13 @@ def test_spellings_of_one_request(web, body, headers):
         "model_version": "1",
         "outputs": [{"name": "y", "datatype": "FP32", "shape": [2, 2], "data": [1.0, 2.0, 3.5, 4.0]}],
     }
+
+
+def test_names_and_ids_stay_text_in_a_reply(web):
+    body = echo_body("BYTES", ["%b\0"], id='%s"\0')
+    reply = web.post("/v2/models/100%25d/infer", json=body).json()
+    assert (reply["model_name"], reply["id"]) == ("100%d", body["id"])
+    assert reply["outputs"] == [{"name": "%b", "datatype": "BYTES", "shape": [1, 1], "data": ["%b\0"]}]
 
 
 def test_non_finite_floats_have_one_form_in_replies(web):

@@ -113,6 +113,17 @@ def test_the_kernel_decides_ordinary_numbers_itself():
     assert_same(out, values)
 
 
+def test_fractions_of_every_length():
+    rng = random.Random(4)
+    texts = [
+        f"{rng.choice(['', '-'])}{rng.randrange(10)}.{''.join(rng.choices('0999123456789', k=places))}{exponent}"
+        for places in range(1, 28)
+        for exponent in ["", "", "e-7", "E3"] * 25
+    ]
+    body = body_of("FP64", "DATA", len(texts)).replace(b"DATA", f"[{','.join(texts)}]".encode())
+    assert decode(body).ravel().tolist() == list(map(float, texts))
+
+
 def damage(rng, text, alphabet):
     text = bytearray(text)
     for _ in range(rng.randrange(3)):
@@ -126,6 +137,7 @@ def count_leaves(value):
 
 
 SAMPLES = [b"[[1, -2.5e+3], [0.125,true], []]", b"[null,\r\n NaN, -Infinity,0]", b"[12345678,1234567812345678.0]"]
+SAMPLES += [b"[1.0,2.00000000,-3.0000000000000000,4.000000000000000001e1,5.0000000000000000000,0,0,0,0]"]
 ALPHABET = b'0123456789.,,[]]-+eE \n"}:/\0\xb0\xff'
 
 
@@ -187,7 +199,7 @@ def test_the_kernel_stays_inside_its_text_and_its_output(bounds):
     rng, page, room = random.Random(3), guarded_page(), guarded_page().view(np.int64)
     outcomes = set()
     for _ in range(5000):
-        data = damage(rng, rng.choice([*SAMPLES, b"[" * 40]), ALPHABET)[: rng.randrange(8, 45)]
+        data = damage(rng, rng.choice([*SAMPLES, b"[" * 40]), ALPHABET)[: rng.randrange(8, 70)]
         text = page[: len(data)] if rng.random() < 0.2 else page[-len(data) :]
         text[:] = np.frombuffer(data, np.uint8)
         reading = read_numbers(text, room[len(room) - rng.randrange(4) :], bounds)

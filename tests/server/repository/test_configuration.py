@@ -114,6 +114,12 @@ def test_a_field_without_effect_is_reported(serve, caplog, text, field):
     assert warning in caplog.messages
 
 
+@pytest.mark.parametrize("file", ["config.pbtxt", "model.toml"])
+def test_an_empty_file_is_reported(serve, file):
+    served = serve({f"m/{file}": "", "m/1/model.onnx": scaler(2)})
+    assert served.repository.get("m").warnings == (f"{file} is empty, so it sets nothing",)
+
+
 @pytest.mark.parametrize(
     ("file", "text", "reason"),
     [
@@ -135,6 +141,7 @@ def test_a_field_without_effect_is_reported(serve, caplog, text, field):
         ("config.pbtxt", 'default_model_filename: "../../x.onnx"', "leads outside"),
         ("config.pbtxt", "dynamic_batching { priority_levels: 2 default_priority_level: 3 }", "between 1 and"),
         ("model.toml", "batchng = 'off'", "model.toml: batchng: unknown setting"),
+        ("model.toml", "batching = 'Off.'", "'off' or 'vouch', not 'Off.'"),
         ("model.toml", "threads = -1", "threads: Input should be greater"),
         ("model.toml", "threads =\n", "line 1"),
         ("model.toml", "threads = 1".encode("utf-16"), "not UTF-8"),

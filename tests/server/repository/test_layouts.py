@@ -178,6 +178,27 @@ def test_zipmap_is_served_as_scores_with_labels(serve, classes):
     assert served.infer("m", x=np.float32([[1, 2]]))["probability"].tolist() == [[-1, -2]]
 
 
+@pytest.mark.parametrize("width", [2, 256])
+def test_a_zipmap_model_finds_its_external_data_and_reloads_with_it(serve, root, width):
+    def save(factor):
+        model = scaler(factor, width, y="scores")
+        labels = list(range(width))
+        model.graph.node.append(
+            helper.make_node("ZipMap", ["scores"], ["y"], domain="ai.onnx.ml", classlabels_int64s=labels)
+        )
+        maps = helper.make_sequence_type_proto(helper.make_map_type_proto(TensorProto.INT64, tensor("", None).type))
+        model.graph.output[0].CopyFrom(helper.make_value_info("y", maps))
+        (root / "m/1/weights.bin").unlink(missing_ok=True)
+        write_with_external_data(root / "m/1/model.onnx", model, "weights.bin")
+
+    save(2)
+    served = serve()
+    assert (served.factor("m", width=width), len(served.repository.get("m").outputs["y"].labels)) == (2, width)
+    save(3)
+    served.poll()
+    assert served.factor("m", width=width) == 3
+
+
 @pytest.mark.parametrize(("model", "file"), [("flat", "notes.txt"), ("own", "../notes.txt")])
 def test_a_clients_configuration_cannot_read_other_files_as_labels(serve, model, file):
     files = {"flat.onnx": scaler(1), "own/model.onnx": scaler(1), "notes.txt": "private"}

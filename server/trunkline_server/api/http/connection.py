@@ -204,9 +204,10 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         self._quiet_since = self._loop.time()
-        self._last_reply_bytes = length = sum(map(len, reply.parts))
+        parts = reply.parts
+        self._last_reply_bytes = length = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
         head = _head(reply.status, (*self._server.default_headers, *reply.headers), keep_alive) + b"%d\r\n\r\n" % length
-        self._transport.writelines((head, *reply.parts) if with_body else (head,))
+        self._transport.writelines((head, *parts) if with_body else (head,))
 
     def _half_close(self) -> None:
         # Closing a socket with unread data resets it, and the caller would lose the reply.

@@ -71,12 +71,16 @@ class HttpFront:
         added = (*self._origins.permission(request.headers), (REQUEST_ID, call.request_id.encode()))
         return Reply(reply.status, (*reply.headers, *added), reply.parts)
 
-    async def _route(self, request: HttpRequest) -> Reply:
+    def _route(self, request: HttpRequest) -> Awaitable[Reply]:
         if b"content-encoding" in request.headers:
-            await decompress(request, self._max_body_bytes)
+            return self._route_decompressed(request)
         if request.method == b"POST" and (model := _model_to_infer(request.target)):
-            return await infer(self._core, model[0], model[1], request)
-        return await call_asgi(self._app, request)
+            return infer(self._core, model[0], model[1], request)
+        return call_asgi(self._app, request)
+
+    async def _route_decompressed(self, request: HttpRequest) -> Reply:
+        await decompress(request, self._max_body_bytes)
+        return await self._route(request)
 
 
 def _operation(request: HttpRequest) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Container
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ async def infer(core: Core, model: str, version: str, http: HttpRequest) -> Repl
     else:
         binary_outputs = await asyncio.to_thread(read_request, request, body, json_length)
 
-    reply = await write_response(await core.infer(request), binary_outputs)
+    response = await core.infer(request)
+    reply = (not binary_outputs and _write_short_json(response)) or await write_response(response, binary_outputs)
     if b"accept-encoding" in http.headers and sum(map(len, reply.parts)) in COMPRESSED_SIZES:
         return await compress(reply, http.headers[b"accept-encoding"])
     return reply
@@ -69,16 +71,15 @@ def read_request(request: InferRequest, body: bytes | bytearray, json_length: in
         blobs = _read_input(request, tensor, blobs)
     if blobs:
         raise InvalidRequest(f"the body ends with {len(blobs)} bytes that no input's 'binary_data_size' accounts for")
-    if len(document) == 1:
-        return ()
 
     if (request_id := document.get("id")) is not None:
         if type(request_id) not in (str, int):
             raise InvalidRequest(f"'id' must be a string, not {shown(request_id)}")
         request.id = str(request_id)
-    parameters = _parameters(document)
-    request.read_parameters(parameters)
-    all_binary = _flag(parameters, "binary_data_output", False)
+    all_binary = False
+    if "parameters" in document:
+        request.read_parameters(parameters := _parameters(document))
+        all_binary = _flag(parameters, "binary_data_output", False)
     if outputs := document.get("outputs"):
         return _read_outputs(request, outputs, all_binary)
     return _Everything() if all_binary else ()
@@ -133,6 +134,8 @@ def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
     parameters = holder.get("parameters") or {}
     if type(parameters) is not dict:
         raise InvalidRequest(f"'parameters' must be an object, not {shown(parameters)}")
+    # Clients that serialise a typed object write null for what is not set.
+    parameters = {key: value for key, value in parameters.items() if value is not None}
     tensors.refuse_shared_memory(parameters)
     return parameters
 
@@ -161,12 +164,36 @@ def _read_bare_tensor(request: InferRequest, body: Buffer, model: ServedModel) -
     request.inputs[spec.name] = tensors.from_raw(spec.name, dtype, shape, math.prod(shape), body)
 
 
+def _write_short_json(response: InferResponse) -> Reply | None:
+    """The usual reply, made by filling in a form. None if an output is long."""
+    layout, texts = [], []
+    for name, array in response.outputs.items():
+        if array.size > json_values.PIECE:
+            return None
+        layout.append((name, array.dtype, array.shape))
+        texts.append(json_values.from_array(array))
+    texts.append(b',"id":' + orjson.dumps(response.id) if response.id else b"")
+    return Reply(200, JSON_HEADERS, (_form(response.model, response.version, *layout) % tuple(texts),))
+
+
+@lru_cache(maxsize=1024)
+def _form(model: str, version: str, *layout: tuple[str, np.dtype, tuple[int, ...]]) -> bytes:
+    """A reply's text, with %b for each output's data and then for the id."""
+    outputs = [_describe(*output) | {"data": _GAP} for output in layout]
+    text = orjson.dumps({"model_name": model, "model_version": version, "outputs": outputs})
+    return text.replace(b"%", b"%%").replace(b"\0", b"%b")[:-1] + b"%b}"
+
+
+def _describe(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> dict[str, Any]:
+    return {"name": name, "datatype": DATATYPES[dtype], "shape": shape}
+
+
 async def write_response(response: InferResponse, binary_outputs: Container[str]) -> Reply:
     outputs: list[dict[str, Any]] = []
     blobs: list[Buffer] = []
     long_arrays: list[np.ndarray] = []
     for name, array in response.outputs.items():
-        output: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        output = _describe(name, array.dtype, array.shape)
         if name in binary_outputs:
             slow = tensors.is_slow_to_encode((array,))
             blobs.append(await asyncio.to_thread(tensors.to_raw, array) if slow else tensors.to_raw(array))

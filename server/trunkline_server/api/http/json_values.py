@@ -4,8 +4,8 @@ import codecs
 import json
 import math
 import struct
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -30,6 +30,7 @@ _STRUCT_CODES = {DTYPES[name]: code for name, code in {
 _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _SPELLINGS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _EXACT_IN_A_DOUBLE = 1 << 53
+_N = ord("n")
 
 
 def parse(text: Buffer) -> Any:
@@ -68,12 +69,17 @@ def to_array(name: str, dtype: np.dtype, shape: list[int], count: int, data: Any
     if values and type(values[0]) is list:
         values = _flatten(name, values)
     try:
-        return np.ndarray(shape, dtype, struct.pack(f"<{count}{_STRUCT_CODES[dtype]}", *values))
+        return np.ndarray(shape, dtype, _packer(dtype, count)(*values))
     except (KeyError, struct.error, OverflowError):
         values = _flatten(name, values)
     if len(values) != count:
         raise wrong_count(name, shape, len(values))
     return _convert_each(name, dtype, values).reshape(shape)
+
+
+@lru_cache(maxsize=1024)
+def _packer(dtype: np.dtype, count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{_STRUCT_CODES[dtype]}").pack
 
 
 def _flatten(name: str, values: list[Any]) -> list[Any]:
@@ -127,12 +133,12 @@ def convert_one(name: str, dtype: np.dtype, index: int, value: Any) -> str | int
 def from_array(array: np.ndarray) -> bytes:
     """The elements as one flat JSON array. Floats get the fewest digits that read back as the same value."""
     flat = array.ravel()
-    if flat.dtype.hasobject:
+    if (dtype := flat.dtype).hasobject:
         return orjson.dumps(flat.tolist())
-    if flat.itemsize == 2 and not is_integral(flat.dtype):
+    if dtype.itemsize == 2 and not is_integral(dtype):
         flat = flat.astype(np.float32)
-    text = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"n" not in text:
+    text = orjson.dumps(flat, None, orjson.OPT_SERIALIZE_NUMPY)
+    if _N not in text:
         return text
     # orjson wrote null, for NaN and for either infinity alike.
     values = orjson.loads(text)

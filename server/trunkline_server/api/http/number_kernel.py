@@ -22,6 +22,7 @@ WORD = 8
 
 _LEAST_POWER, _MOST_POWER = -342, 308
 _EVERY_BYTE = 0x0101010101010101
+_MOST_DIGITS = 19
 _ROOM_FOR_A_DIGIT = (2**64 - 10) // 10
 _OPENED, _AFTER_COMMA, _AFTER_VALUE = range(3)
 
@@ -92,7 +93,7 @@ class _Reader:
         self.result, self.decided = f.variable(0, U64), f.variable(True, BOOL)
 
     def word(self) -> Val:
-        """The next eight bytes, with zeros past the end of the text. This is the only read of the text."""
+        """The next eight bytes, with zeros past the end of the text."""
         position, last, word = self.position.value, self.length - WORD, self.f.variable(0, U64)
         with self.f.when(position <= last):
             word.value = (self.text + position).as_type(U64).load()
@@ -184,38 +185,61 @@ class _Reader:
         self.fail_if(~found.value)
 
     def read_number(self, negative: Val) -> None:
-        f = self.f
+        f, start = self.f, self.position.value
         self.digits.value = self.dropped.value = 0
-        starts_with_zero = self.next_is("0")
-        self.fail_if(starts_with_zero & (self.read_digits() > 1))
-        self.power.value = self.dropped.value
-        end_of_integer = self.position.value
-        with f.when(self.next_is(".")):
-            self.position.value += 1
-            places = self.read_digits()
-            self.power.value = self.dropped.value - places
+        end_of_integer = f.variable(start)
+        if not self.integers:
+            with f.when(start + 2 + 3 * WORD <= self.length):
+                self.try_one_digit_and_a_fraction()
+        with f.when(self.position.value.equals(start)):
+            starts_with_zero = self.next_is("0")
+            self.fail_if(starts_with_zero & (self.read_digits() > 1))
+            self.power.value, end_of_integer.value = self.dropped.value, self.position.value
+            with f.when(self.next_is(".")):
+                self.position.value += 1
+                places = self.read_digits()
+                self.power.value = self.dropped.value - places
         with f.when(self.next_is("eE")):
             self.position.value += 1
             self.read_exponent()
         if self.integers:
-            self.make_integer(negative, self.position.value.equals(end_of_integer))
+            self.make_integer(negative, self.position.value.equals(end_of_integer.value))
         else:
             self.make_double()
             self.result.value |= negative.to(U64) << 63
+
+    def try_one_digit_and_a_fraction(self) -> None:
+        """The form of normalised data, read with no branch on its length, which a processor cannot predict."""
+        f, text = self.f, self.text + self.position.value
+        with f.when(text[1].equals(ord("."))):
+            digits, places = (text[0] - ord("0")).to(U64), f.const(0)
+            for offset in range(0, 3 * WORD, WORD):
+                values, run = self.leading_digits((text + 2 + offset).as_type(U64).load())
+                run = places.equals(offset).select(run, 0)
+                digits, places = self.appended(digits, values, run), places + run
+            with f.when((places > 0) & (places <= _MOST_DIGITS - 1)):
+                self.digits.value, self.power.value = digits, -places
+                self.position.value += 2 + places
+
+    def leading_digits(self, word: Val) -> tuple[Val, Val]:
+        """The word with each digit's byte turned into its value, and how many digits it starts with."""
+        values = word ^ ord("0") * _EVERY_BYTE
+        # Adding 0x76 sets a byte's top bit from 10 up. A carry spoils only bytes after the first such one.
+        return values, self.count_zeros("cttz", (values + 0x76 * _EVERY_BYTE | values) & 0x80 * _EVERY_BYTE) >> 3
+
+    def appended(self, digits: Val, values: Val, run: Val) -> Val:
+        half_shift = ((WORD - run) * 4).to(U64)  # a shift by all 64 bits is undefined
+        return digits * self.small_powers[run] + _eight_digits(values << half_shift << half_shift)
 
     def read_digits(self) -> Val:
         """Append a run of digits, eight at a time while they fit, and give its length."""
         f, start = self.f, self.position.value
         last_run = f.variable(WORD)
         with f.while_(lambda: last_run.value.equals(WORD)):
-            values = self.word() ^ ord("0") * _EVERY_BYTE
-            # Adding 0x76 sets a byte's top bit from 10 up. A carry spoils only bytes after the first such one.
-            run = self.count_zeros("cttz", (values + 0x76 * _EVERY_BYTE | values) & 0x80 * _EVERY_BYTE) >> 3
-            fits = self.digits.value < self.small_powers[19 - run]
+            values, run = self.leading_digits(self.word())
+            fits = self.digits.value < self.small_powers[_MOST_DIGITS - run]
             with f.when(fits):
-                half_shift = ((WORD - run) * 4).to(U64)  # a shift by all 64 bits is undefined
-                number = _eight_digits(values << half_shift << half_shift)
-                self.digits.value = self.digits.value * self.small_powers[run] + number
+                self.digits.value = self.appended(self.digits.value, values, run)
             with f.when(~fits), f.loop(0, run) as index:
                 room = self.digits.value <= _ROOM_FOR_A_DIGIT
                 digit = values >> (index * 8).to(U64) & 0xFF

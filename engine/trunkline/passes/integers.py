@@ -62,20 +62,6 @@ def dequantize(g: Builder, node: Node) -> Value:
     return g.op("Mul", g.op("Sub", y, zero_point) if zero_point else y, scale)
 
 
-@RULES.on("DynamicQuantizeLinear")
-def quantize_dynamically(g: Builder, node: Node) -> list[Value]:
-    x = node.input(0)
-
-    def extreme(kind: str) -> Value:
-        rows = g.op(f"Reduce{kind}", x, [x.rank - 1]) if x.rank > 1 else x  # rows first, which threads can share
-        return g.op(kind, g.op(f"Reduce{kind}", rows, keepdims=0), 0.0)
-
-    low, high = extreme("Min"), extreme("Max")
-    scale = g.op("Where", g.op("Equal", high, low), 1.0, g.op("Div", g.op("Sub", high, low), 255.0))
-    zero_point = g.op("QuantizeLinear", g.op("Neg", low), scale)
-    return [g.op("QuantizeLinear", x, scale, zero_point), scale, zero_point][: len(node.types)]
-
-
 @RULES.on("MatMulInteger", "ConvInteger")
 def plain_product(g: Builder, node: Node) -> Value | None:
     x, w, x_zero, w_zero = node.input(0), node.input(1), node.optional(2), node.optional(3)

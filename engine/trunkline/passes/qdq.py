@@ -88,8 +88,8 @@ def integer_product(g: Builder, node: Node) -> Value | None:
     x, w, is_conv = _dequantization(node.input(0)), _dequantization(node.input(1)), node.op == "Conv"
     if not (x and w and w.input(0).weight) or quantization_axis(x) is not None or not (is_conv or w.output.rank == 2):
         return None
-    depth = w.output.size // w.output.shape[0 if is_conv else 1]
-    if quantization_axis(w) not in (None, 0 if is_conv else 1) or int(depth) * 255**2 >= 2**31:
+    depth = int(w.output.size // w.output.shape[0 if is_conv else 1])
+    if quantization_axis(w) not in (None, 0 if is_conv else 1) or depth * 255**2 >= 2**31:
         return None
 
     def by_channel(value: Value) -> Value:

@@ -67,3 +67,13 @@ def test_dynamic_quantisation_matches_onnx_runtime(shape, each_target):
         feed = {"x": np.asarray(values)}
         assert_same(session.run(None, feed), run_onnxruntime(model, feed), rtol=0, atol=0)
     assert launches_of(session)
+
+
+def test_dynamic_quantisation_of_a_large_view_keeps_a_nan_visible(each_target):
+    net = Net()
+    net.DynamicQuantizeLinear(net.Transpose(net.Slice(net.input("x", ["a", "b"]), [1], [-1], [1])))
+    net.nodes[-1].output.extend(["scale", "zero"])
+    x = net.random(701, 503)
+    broken = x.copy()
+    broken[400, 7] = np.nan
+    assert_compiles_right(net.model(*net.nodes[-1].output), {"x": x}, {"x": broken}, rtol=0, atol=0)

@@ -45,8 +45,8 @@ class CpuProvider(Provider):
             return False
 
     def compile(self, part: Graph, known: Facts) -> Step | None:
-        if all(map(view_rule, part.nodes)):
-            return None  # NumPy makes views without copying
+        if all(view_rule(node) and node.kind != "Transpose" for node in part.nodes):
+            return None  # NumPy makes views without copying, but whoever reads a transposed one pays more
         graph = halves.widened(part, Builder(known)) if any(map(halves.has_halves, part.nodes)) else part
         graph = rewrite(graph, Builder(known, primitives.RULES + integers.RULES))
         low = CpuLowering(graph, current_target())
@@ -76,7 +76,7 @@ def _fuses(node: Node) -> bool:
     if not node.operands:
         return False
     kind, dtype = node.kind, node.operands[0].dtype
-    if kind in TRANSCENDENTAL or kind in ("Softmax", "LogSoftmax", "DynamicQuantizeLinear"):
+    if kind in TRANSCENDENTAL or kind in ("Softmax", "LogSoftmax"):
         return dtype == F32
     if kind in ("QuantizeLinear", "DequantizeLinear"):
         return integers.is_plain_quantization(node)

@@ -31,13 +31,13 @@ def compact_product(
 
         def multiply(work: Work) -> None:
             """A lone strip decodes the weights in registers. Several share one panel of floats."""
-            blocks = k.size(block), *(k.pointer(v) + work.panel * k.size(v.strides[0]) for v in (scales, zero_points))
+            own = [k.pointer(view) + work.panel * k.size(view.strides[0]) for view in (scales, zero_points)]
             with k.when(rows.count <= rows.height):
-                work.call(k, _subroutines(k.target, width, bits, rows.height), *blocks)
+                work.call(k, _subroutines(k.target, width, bits, rows.height), k.size(block), *own)
             with k.when(rows.count > rows.height):
                 with k.when(work.strip.equals(0)):
                     expand = k.constants(_expanding_subroutine(k.target, width, bits))[0]
-                    k.call(expand, floats, work.lines, k.size(rows.run_length), *blocks)
+                    k.call(expand, floats, work.lines, k.size(rows.run_length), k.size(block), *own)
                 by_floats(work._replace(lines=floats))
 
         return multiply

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trunkline.graph import Dim
 from trunkline.providers.cpu.jit import F32, I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel
+from trunkline.providers.cpu.kernels import dynamic_range
 from trunkline.providers.cpu.kernels.elements import fold
 from trunkline.providers.cpu.kernels.integer_tile import IntegerTiles, sums_in_16_bits
 from trunkline.providers.cpu.kernels.overflow import QUAD
@@ -94,13 +95,15 @@ class QuantisedStateProduct(StateProduct):
         k, hidden, depth = self.k, self.weights.hidden, QUAD * int(self.weights.panels.shape[2])
         assert self.weights.quantised
         self._parameters, self.rows_for_each = self.weights.quantised, 2 if sums_in_16_bits(k.target) else 1
-        self._scale, zero_point = _range_of(k, state, count * hidden, most * hidden)
-        self._zero_point, self._totals = zero_point.to(I32), k.scratch(I32, most)
+        extremes = dynamic_range.extremes_of(k, state, 0, count * hidden, most * hidden)
+        (self._scale, self._zero_point), self._totals = dynamic_range.parameters(k, *extremes), k.scratch(I32, most)
         levels = k.scratch(U8, most * depth * self.rows_for_each)
         with k.loop(0, count) as row:
             self._totals[row] = self._zero_point * -hidden
             for unit, lanes in k.spans(0, k.const(hidden), hidden, 4 * k.target.lanes):
-                level = _level((state + row * hidden + unit).load(lanes), self._scale, zero_point).to(I32)
+                level = dynamic_range.levels(
+                    k, (state + row * hidden + unit).load(lanes), self._scale, self._zero_point
+                )
                 for extra, digits in enumerate(self._digits(level.to(U8))):
                     levels[(row * self.rows_for_each + extra) * depth + unit] = digits
                 if self._parameters.zero_points:
@@ -121,21 +124,3 @@ class QuantisedStateProduct(StateProduct):
         if self._parameters.zero_points:
             sums -= own(self._parameters.zero_points) * self._totals[row]
         return sums.to(F32) * (own(self._parameters.scales) * self._scale)
-
-
-def _range_of(k: Kernel, values: Pointer, count: Val, most: Dim) -> tuple[Val, Val]:
-    """The scale and the zero point."""
-    widest = 4 * k.target.lanes
-    low, high = (k.variable(0.0, F32, widest) for _ in range(2))
-    for index, lanes in k.spans(0, count, most, widest):
-        vector = (values + index).load(lanes)
-        vector = vector.shuffle([lane % lanes for lane in range(widest)]) if 1 < lanes < widest else vector
-        low.value, high.value = low.value.at_most(vector), high.value.at_least(vector)
-    least, greatest = fold(low.value, Val.at_most), fold(high.value, Val.at_least)
-    scale = greatest.equals(least).select(1.0, (greatest - least) / 255.0)
-    return scale, _level(-least, scale, 0.0)
-
-
-def _level(x: Val, scale: Val, zero_point: Val | float) -> Val:
-    level = (x / scale).apply("roundeven") + zero_point
-    return (level > 0.0).select(level, 0.0).at_most(255.0)

@@ -1,6 +1,7 @@
 """The inner loop of every float product: a few rows, read where they lie, times one packed panel."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ PREFETCHES = 2
 """Lines requested in each unrolled round."""
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """A block of the left operand. Row `r` is `runs` runs, of which run `i` starts at `offsets[r] + run_offsets[i]`."""
 
     start: Pointer

@@ -1,5 +1,6 @@
 """MatMulInteger and ConvInteger, in the form that `passes.integers` leaves them in."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -46,7 +47,7 @@ def lower_conv_integer(low: CpuLowering, group: Group) -> None:
     assert node
     x, groups, order = low.view(node.input(0)), node.attrs["group"], channels_last(node.output.rank)
     patches = windows(low, x, window_of(node), _zero_point(low, node))
-    out = low.new(group.output, order)
+    out = low.new_framed(group.output, order)
     epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape), groups))
     weights = filters_by_group(low.view(node.input(1)), groups)
     _multiply(low, node, by_group(patches, groups), weights, epilogue, by_group(out, groups), 1)
@@ -115,7 +116,7 @@ def summaries(target: Target, panels: View, run_quads: int) -> View:
     def make() -> np.ndarray:
         *outer, quads, width = source.shape
         runs, chunks = quads // run_quads, -(-run_quads // chunk)
-        result = allocate((size_of(outer), runs * chunks, width + LIMIT_WORDS), I32)
+        result = allocate((math.prod(outer), runs * chunks, width + LIMIT_WORDS), I32)
         padded = np.zeros((runs, chunks * chunk, width), I32)
         for words, panel in zip(result, source.array.reshape(-1, runs, run_quads, width)):
             padded[:, :run_quads] = panel

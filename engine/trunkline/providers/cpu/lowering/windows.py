@@ -14,7 +14,7 @@ from trunkline.providers.cpu.lowering.matmul import is_floating
 from trunkline.providers.cpu.lowering.packing import packed
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
 from trunkline.providers.cpu.lowering.winograd import lower_winograd, suits_winograd
-from trunkline.providers.lowering import Frame, padded
+from trunkline.providers.lowering import Frame, channels_last, has_known_window, padded
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression, mean
 from trunkline.weights import derive, intern
@@ -34,7 +34,9 @@ def frame_for(window: Window, ceil_mode: bool = False) -> Frame | None:
 def wanted_frames(graph: Graph) -> dict[Value, Frame]:
     """A producer that writes into the middle of such a frame saves its reader a copy."""
     readers = (
-        node for node in graph.nodes if node.kind in ("Conv", "MaxPool", "AveragePool") and not _by_winograd(node)
+        node
+        for node in graph.nodes
+        if node.kind in ("Conv", "ConvInteger", "MaxPool", "AveragePool") and not _by_winograd(node)
     )
     frames = {node.input(0): frame_for(window_of(node), node.attrs.get("ceil_mode", False)) for node in readers}
     return {value: frame for value, frame in frames.items() if frame and graph.uses[value] == 1}

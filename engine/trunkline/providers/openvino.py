@@ -35,6 +35,7 @@ class OpenVinoProvider(Provider):
     name = "OpenVINOExecutionProvider"
     requires = ("openvino",)
     extra = "openvino"
+    has_own_memory = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
         super().__init__(options)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -62,6 +62,8 @@ class Entry:
 class Fleet:
     def __init__(self, settings: ServerSettings, scheduler: Scheduler, on_change: Callable[[], None]) -> None:
         self.entries: dict[str, Entry] = {}
+        self.preparations: list[Callable[[ServedModel], Awaitable[None]]] = []
+        """Each is given a loaded model before it takes traffic, and must not raise."""
         self._settings = settings
         self._scheduler = scheduler
         self._on_change = on_change
@@ -165,8 +167,8 @@ class Fleet:
         except LoadError:
             self._retire([model])
             raise
-        if predecessor := entry.pick(version) or entry.pick(""):
-            await model.derive_like(predecessor)
+        for prepare in self.preparations:
+            await prepare(model)
         entry.recipes[version] = recipe
         about = {"model": entry.name, "version": version}
         for warning in model.warnings:

@@ -1,14 +1,13 @@
 """One loaded version of a model."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from trunkline_server.calls import CALL, Run
-from trunkline_server.errors import InvalidRequest, ServerError, as_server_error
+from trunkline_server.errors import InvalidRequest, as_server_error
 from trunkline_server.repository import signature
 from trunkline_server.repository.config import ModelConfig, QueueConfig
 from trunkline_server.repository.signature import Specs
@@ -122,12 +121,6 @@ class ServedModel:
             self._derived[key] = asyncio.ensure_future(self._build_derived(build, *arguments))
         task = self._derived[key]
         return task.result() if task.done() else await asyncio.shield(task)
-
-    async def derive_like(self, predecessor: "ServedModel") -> None:
-        """Build what callers derived from the model that this one replaces, so that they do not wait after the swap."""
-        for key in list(predecessor._derived):
-            with contextlib.suppress(ServerError):  # the new graph may not suit it; a caller that asks is told
-                await self.derive(*key)
 
     async def _build_derived(self, build: Callable[..., Any], *arguments: Hashable) -> "ServedModel":
         def make() -> ServedModel:

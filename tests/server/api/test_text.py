@@ -1,5 +1,6 @@
 """The text routes on small made-up models, against NumPy."""
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -10,7 +11,11 @@ import openai
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from tests.server.repository.support import Served
 from tests.server.support import PATIENCE, ServerProcess, save_model
+from trunkline_server.api import TextModel
+from trunkline_server.api.text.pooling import EMBEDDING
+from trunkline_server.errors import NotFound
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefg"]
 MAX_TOKENS = 12
@@ -87,6 +92,20 @@ def clients(tmp_path_factory):
         transport = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=transport) as client:
             yield Clients(web, client)
+
+
+def test_the_pooled_graph_is_built_with_the_model_and_counts_no_request(tmp_path):
+    write_text_model(tmp_path / "plain")
+    with contextlib.closing(Served(tmp_path)) as served:
+        served.repository.preparations.append(TextModel.prepare)
+        served.run(served.repository.start())
+        model, pooled = served.repository.get("plain").family()
+        assert (list(pooled.outputs), model.stats.successes) == ([EMBEDDING], 0)
+
+        served.repository.settings.model_repository.append("hf://owner/plain@main/model.onnx")
+        assert served.run(TextModel.find(served.repository, "owner/plain", "embed")).served is model
+        with pytest.raises(NotFound):
+            served.run(TextModel.find(served.repository, "other/plain", "embed"))
 
 
 def embed(clients, model, texts, **options):

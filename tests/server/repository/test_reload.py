@@ -6,11 +6,10 @@ import weakref
 import numpy as np
 import pytest
 
-import trunkline as rt
 from tests.server.repository.support import scaler, write, write_with_external_data
 from trunkline_server.errors import InvalidRequest, NotFound, Unavailable
 from trunkline_server.repository import RepositoryError
-from trunkline_server.repository.memory import default_budget
+from trunkline_server.settings import memory_limit
 
 WIDE = 256
 ONE_WIDE_MODEL = WIDE * WIDE * 4
@@ -171,23 +170,26 @@ def test_shared_weights_count_once_and_without_eviction_the_budget_refuses(serve
     assert "past the budget" in served.failure("d")
 
 
-def test_the_default_budget_follows_the_containers_limit(tmp_path):
+def test_the_containers_limit_is_read(tmp_path):
     write(tmp_path, {"unlimited": "max\n", "limited": "1000000\n"})
-    assert default_budget([tmp_path / "unlimited", tmp_path / "absent", tmp_path / "limited"]) == 700_000
+    assert memory_limit([tmp_path / "unlimited", tmp_path / "absent", tmp_path / "limited"]) == 1_000_000
 
 
-def test_a_derived_model_is_built_once_and_again_before_a_swap(serve, root):
-    served, bases = serve({"m.onnx": scaler(1)}), []
+def test_a_model_is_prepared_before_it_takes_traffic_and_derives_once(serve, root):
+    served, built, serving = serve({"m/1/model.onnx": scaler(1)}), [], []
 
-    def build(session, factor):
-        bases.append(session)
-        return rt.InferenceSession(scaler(factor).SerializeToString())
+    def build(session, tag):
+        built.append(tag)
+        return session
 
-    old = served.repository.get("m")
-    assert served.run(old.derive(build, 7)) is served.run(old.derive(build, 7))
-    write(root, {"m.onnx": scaler(2)})
+    async def prepare(model):
+        await model.derive(build, 7)
+        serving.append(served.loaded())
+
+    served.repository.preparations.append(prepare)
+    write(root, {"m/2/model.onnx": scaler(2)})
     served.poll()
+    assert (serving, served.loaded()) == ([[("m", "1")]], [("m", "2")])
     new = served.repository.get("m")
-    assert bases == [old.session, new.session]
     assert served.run(new.derive(build, 7)).stats is new.stats
-    assert len(bases) == 2
+    assert built == [7]

@@ -1,6 +1,7 @@
 """The text tasks, free of any transport."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -79,7 +80,7 @@ class TextModel:
     @classmethod
     async def find(cls, repository: Repository, name: str, task: Task) -> "TextModel":
         """`name` may be empty if only one loaded model can do the task."""
-        model = await repository.resolve(name or _only_candidate(repository, task))
+        model = await repository.resolve(_served_name(repository, name) or _only_candidate(repository, task))
         if model.text is None or "input_ids" not in model.inputs:
             raise InvalidRequest(f"model '{model.name}' takes no text: it needs a tokenizer.json and 'input_ids'")
         if not (output := _output_for(task, model)):
@@ -98,23 +99,34 @@ class TextModel:
         self, texts: Sequence[str], options: Options, normalize: bool | None, dimensions: int | None
     ) -> Answer:
         """With `normalize` None the model's own settings decide."""
-        model, output, assets = self.served, self.output, self.assets
-        finished = output in _FINISHED_EMBEDDINGS
-        if not finished:
-            if assets.embedding_problem:
-                raise InvalidRequest(f"model '{model.name}' cannot embed: {assets.embedding_problem}")
-            model = await model.derive(with_pooling, self.output, assets.pooling)
-            output = EMBEDDING
+        finished = self.output in _FINISHED_EMBEDDINGS
+        model, output = (self.served, self.output) if finished else (await self._pooled(), EMBEDDING)
         answer = await self._run(model, output, [(text,) for text in texts], options)
         vectors = answer.values
         if dimensions and dimensions > vectors.shape[1]:
             raise InvalidRequest(f"model '{model.name}' has {vectors.shape[1]} dimensions, fewer than {dimensions}")
         vectors = np.ascontiguousarray(vectors[:, :dimensions])
         if normalize is None:
-            normalize = assets.normalize and (not finished or dimensions is not None)
+            normalize = self.assets.normalize and (not finished or dimensions is not None)
         if normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return Answer(vectors, answer.tokens)
+
+    async def _pooled(self) -> ServedModel:
+        if problem := self.assets.embedding_problem:
+            raise InvalidRequest(f"model '{self.served.name}' cannot embed: {problem}")
+        return await self.served.derive(with_pooling, self.output, self.assets.pooling)
+
+    @classmethod
+    async def prepare(cls, model: ServedModel) -> None:
+        """Compose and warm the pooled graph of a model that embeds, so that its first caller does not wait for it."""
+        output = _output_for("embed", model)
+        if model.text and output and output not in _FINISHED_EMBEDDINGS:
+            text_model = cls(model, model.text, output)
+            with contextlib.suppress(Exception):  # it still takes tensors, and a caller that sends text is told why
+                pooled = await text_model._pooled()
+                feed, _ = text_model._feed(pooled, [("warm up",)], Options(truncate=True))
+                await asyncio.to_thread(pooled.session.run, (EMBEDDING,), feed)
 
     async def score(self, rows: Sequence[Row], options: Options, raw: bool) -> np.ndarray:
         """For each row and class, the logit if `raw`; otherwise a softmax over the classes, or a sigmoid for one."""
@@ -177,6 +189,12 @@ class TextModel:
                 )
             inputs[name] = np.ascontiguousarray(values, DTYPES[spec.datatype])
         return inputs, int(mask.sum())
+
+
+def _served_name(repository: Repository, name: str) -> str:
+    """Clients know a model from the Hugging Face hub as OWNER/NAME."""
+    sources = (address.partition("@")[0].split("/")[:4] for address in repository.settings.model_repository)
+    return name.partition("/")[2] if f"hf://{name}".split("/") in sources else name
 
 
 def _only_candidate(repository: Repository, task: Task) -> str:

@@ -28,7 +28,7 @@ def canonical_model(source: Source, options: SessionOptions, optimise: bool) -> 
         root, folder = (Path(options.config[key]) if options.config.get(key) else None for key in keys)
         model = load(source, options.initializers, root, folder)
         _require_operators(model.graph)
-    _set_priorities(model.graph, config.node_priorities(options))
+    _set_priorities(model.graph, config.node_priorities(options), from_file=model is not source)
     inputs, outputs = (tuple(_overridden(port, options) for port in ports) for ports in (model.inputs, model.outputs))
     # An input declared without dimensions may be given some, so the canonical graph must not count on its rank.
     signature = signature_of([replace(port, dims=port.dims or None) for port in inputs])
@@ -47,11 +47,12 @@ def _overridden(port: Port, options: SessionOptions) -> Port:
     return replace(port, dims=tuple(dims)) if dims else port
 
 
-def _set_priorities(graph: Graph, priorities: Mapping[str, int]) -> None:
+def _set_priorities(graph: Graph, priorities: Mapping[str, int], from_file: bool) -> None:
+    """An ensemble may be given a member's options, which can name nodes that it has left out."""
     if not priorities:
         return
     nodes = list(_all_nodes(graph))
-    if unknown := priorities.keys() - {node.name for node in nodes}:
+    if from_file and (unknown := priorities.keys() - {node.name for node in nodes}):
         raise InvalidArgument(f"a priority is set for {min(unknown)!r}, but the model has no such node")
     for node in nodes:
         node.priority = priorities.get(node.name, node.priority)

@@ -10,12 +10,12 @@ import pytest
 
 import trunkline as rt
 from tests.engine.session.support import AFFINE, X, Y, model, normal, options, session
-from tests.engine.support import assert_same, onnxruntime
+from tests.engine.support import assert_same
 from trunkline import errors
 from trunkline.providers.cpu.pool import POOL
 
 
-def test_the_interface_and_metadata_read_as_in_onnxruntime():
+def test_the_interface_and_metadata_read_as_in_onnxruntime(onnxruntime):
     proto = model(
         "g (float[n, ?, 2] x, seq(int64) s, float[2] w) => (float[n, ?, 2] y) { y = Add(x, w) }", {"w": normal(0, 2)}
     )
@@ -38,7 +38,7 @@ def test_the_interface_and_metadata_read_as_in_onnxruntime():
      "IOBinding.bind_output", "IOBinding.bind_cpu_input", "IOBinding.bind_ortvalue_input",
      "IOBinding.bind_ortvalue_output", "OrtValue.ortvalue_from_numpy", "OrtValue.update_inplace"],
 )  # fmt: skip
-def test_parameters_have_onnxruntimes_names(name):
+def test_parameters_have_onnxruntimes_names(name, onnxruntime):
     kind, method = name.split(".")
     ours, theirs = (inspect.signature(getattr(getattr(module, kind), method)) for module in (rt, onnxruntime))
     assert list(ours.parameters) == list(theirs.parameters)

@@ -7,14 +7,14 @@ from onnx import TensorProto
 
 import trunkline as rt
 from tests.engine.session.support import AFFINE, X, Y, session
-from tests.engine.support import assert_same, onnxruntime
+from tests.engine.support import assert_same
 from trunkline.errors import InvalidArgument
 
 ACCESSORS = "shape data_type element_type device_name data_ptr is_tensor is_sparse_tensor has_value"
 
 
 @pytest.mark.parametrize("array", [X, np.int64([[1]]), np.array(True), np.zeros((2, 1), np.float16)], ids=repr)
-def test_a_value_describes_itself_as_in_onnxruntime(array):
+def test_a_value_describes_itself_as_in_onnxruntime(array, onnxruntime):
     ours, theirs = (runtime.OrtValue.ortvalue_from_numpy(array) for runtime in (rt, onnxruntime))
     for accessor in (*ACCESSORS.split(), "is_tensor_sequence", "tensor_size_in_bytes"):
         assert getattr(ours, accessor)() == getattr(theirs, accessor)(), accessor

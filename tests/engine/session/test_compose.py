@@ -101,6 +101,12 @@ def test_steps_that_do_not_fit_are_explained(wirings, outputs, message):
         rt.compose([rt.Step(affine, *wiring) for wiring in wirings], outputs)
 
 
+def test_a_members_options_suit_an_ensemble_that_leaves_some_of_its_nodes_out():
+    affine = session(AFFINE, entries={"trunkline.node_priorities": '{"sum": 1}'})
+    part = rt.compose([rt.Step(affine, outputs={"y": "y"})], sess_options=affine.get_session_options())
+    assert_same(part.run(None, {"x": X}), [Y])
+
+
 def test_readers_of_one_input_must_agree():
     with pytest.raises(InvalidArgument, match="one step takes 'x'"):
         side_by_side(member(), session(AFFINE))

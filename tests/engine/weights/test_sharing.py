@@ -54,6 +54,17 @@ def test_near_identical_models_share_what_is_equal_and_nothing_else(change, shar
     assert len(large(first) & large(second)) == shared
 
 
+def test_a_remembered_kernel_serves_only_calls_of_the_same_form():
+    feed = {"a": normal(0, 4, 4), "b": normal(1, 4, 4)}
+    a, b = feed.values()
+    cases = [("Sub(a, b)", a - b), ("Sub(b, a)", b - a), ("Sub(a, a)", a - a), ("Sub(a, turned)", a - b.T)]
+    cases += [("Sub(a, w)", a - A[:4, :4]), ("Div(a, zero)", a * np.inf), ("Div(a, minus_zero)", a * -np.inf)]
+    constants = {"w": A[:4, :4], "zero": np.array(0.0, np.float32), "minus_zero": np.array(-0.0, np.float32)}
+    for call, expected in cases * 2:
+        text = f"g (float[4, 4] a, float[4, 4] b) => (y) {{ turned = Transpose(b)\n y = {call} }}"
+        assert_same(session(text, constants).run(None, feed), [expected])
+
+
 def test_equal_bytes_of_another_type_shape_or_sign_of_zero_are_not_equal():
     zeros = np.zeros((2, 3), np.float32)
     arrays = [zeros, zeros.view(np.int32), zeros.reshape(3, 2), -zeros, np.array(["a", "bc"], object)]

@@ -143,7 +143,8 @@ for _architecture, _names in _TRANSFORMERS.items():
         _add_variant("fused", "fuse_transformer", _name, architecture=_architecture)
 for _name in PRETRAINED:
     _add_variant("optimised", "optimise", _name)
-    _add_variant("int8", "quantise_dynamically", _name)
+    # Quantised durations would change the length of a voice's audio, and leave nothing to compare.
+    _add_variant("int8", "quantise_dynamically", _name, sparing=("/enc_p/", "/dp/") if _name == "piper" else ())
 for _name in exports("family0", "gpt2"):
     _add_variant("fp16", "halve", _name)
     _add_variant("int4", "quantise_blockwise", _name)

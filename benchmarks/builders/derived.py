@@ -36,8 +36,11 @@ def quantise_statically(target: Path, source: str, form: str) -> None:
     )
 
 
-def quantise_dynamically(target: Path, source: str) -> None:
-    quantization.quantize_dynamic(models.path(source), target)
+def quantise_dynamically(target: Path, source: str, sparing: tuple[str, ...] = ()) -> None:
+    """`sparing` holds prefixes of the names of nodes that stay as they are."""
+    model = onnx.load(models.path(source))
+    spared = [node.name for node in model.graph.node if node.name.startswith(sparing)]
+    quantization.quantize_dynamic(model, target, nodes_to_exclude=spared)
 
 
 def quantise_blockwise(target: Path, source: str) -> None:

@@ -1,6 +1,6 @@
 """Pretrained models from both PyTorch exporters, and what ONNX Runtime's tools make of them, against ONNX Runtime.
 
-The first run downloads and exports them into the benchmarks' cache, which takes about 15 GB.
+The first run downloads and exports them into the benchmarks' cache, which takes many gigabytes.
 """
 
 import numpy as np
@@ -73,7 +73,8 @@ def test_a_model_of_lower_precision_stays_as_near_its_original_as_in_onnx_runtim
         session = session_of(engine, name)
         return np.mean([np.abs(run(session, feed)[0] - wanted).mean() for feed, wanted in zip(feeds, expected)])
 
-    assert mean_error(trunkline) <= MOST_ERROR_RATIO * mean_error(onnxruntime)
+    ratio = mean_error(trunkline) / mean_error(onnxruntime)
+    assert ratio <= MOST_ERROR_RATIO, ratio
 
 
 @pytest.mark.parametrize("name", models.exports("gpt2", "t5-next", "whisper-next"))

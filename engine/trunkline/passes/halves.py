@@ -39,6 +39,7 @@ def wide_twin(node: Node) -> Node:
 
 def widened(graph: Graph, g: Builder) -> Graph:
     became: dict[Value, Value] = {}
+    cast = {node.input(0) for node in graph.nodes if node.kind == "Cast" and node.version}
 
     def wide(value: Value) -> Value:
         return became.get(value) or (g.cast(value, F32) if value.dtype == F16 else value)
@@ -47,7 +48,9 @@ def widened(graph: Graph, g: Builder) -> Graph:
         with g.standing_for(node):
             inputs = tuple(value and wide(value) for value in node.inputs)
             if node.kind == "Cast" and node.output.dtype == F16:
-                became[node.output] = g.cast(g.cast(g.cast(wide(node.input(0)), F32), F16), F32)
+                exact = g.cast(wide(node.input(0)), F32)
+                # A cast without a version only ends a lowering, such as a norm's: the model did not ask for it.
+                became[node.output] = g.cast(g.cast(exact, F16), F32) if node.version or node.output in cast else exact
             else:
                 became.update(zip(node.outputs, _on(node, inputs).outputs))
     return Graph(graph.inputs, [g.cast(wide(value), value.dtype) for value in graph.outputs])

@@ -34,3 +34,12 @@ def test_float16_is_computed_in_float32_and_rounded_where_it_is_cast(each_target
         pytest.skip("NumPy runs float16 on this target, rounding after each operator")
     assert launches_of(session)
     assert_same(session.run(None, {"x": x, "y": y})[0], expected, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("narrow", [lambda net, x: net.Cast(x, to=10), lambda net, x: net.CastLike(x, np.float16(0))])
+def test_a_round_trip_through_float16_rounds(narrow):
+    net = Net()
+    x = net.random(50, scale=4e4)
+    session = session_of(net.model(net.Cast(narrow(net, net.input("x", ["n"])), to=1)))
+    with np.errstate(over="ignore"):
+        assert_same(session.run(None, {"x": x})[0], x.astype(np.float16).astype(np.float32), rtol=0, atol=0)

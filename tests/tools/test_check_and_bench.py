@@ -156,6 +156,7 @@ def test_bench_refusals(old, tmp_path):
     assert "--shape" in refusal("bench", url, "fussy")
     assert "p99" in command("bench", url, "fussy", "--shape", "x=6", "--seconds", 0.05, "--warmup", 0).stdout
     assert "not both" in refusal("bench", url, "dense", "--rate", 5, "--clients", 2)
+    assert "at most" in refusal("bench", url, "dense", "--rate", 1e5, "--seconds", 600)
     assert "--mix" in refusal("bench", url, "dense", "--mix", "1=nan")
     assert "--plot" in refusal("bench", url, "dense", "--plot", tmp_path / "plot.txt")
     for seconds in ("inf", "nan", "-1"):

@@ -48,6 +48,16 @@ def test_pytorch_exports(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["tiny-openai-gpt-eager-script", "tiny-gpt2-sdpa-dynamo", "tiny-bert-sdpa-script"])
+def test_real_tokens_keep_their_answers_after_left_padding(tmp_path, name):
+    report("optimize", exports.path(name), target := tmp_path / "out.onnx")
+    feed = exports.feed(name, 2)
+    feed["attention_mask"][1, :5] = 0
+    real = feed["attention_mask"] == 1
+    assert_same(*(models.in_onnxruntime(path, feed)[0][real] for path in (target, exports.path(name))), atol=2e-5)
+
+
+@pytest.mark.slow
 def test_exported_longformer_takes_memory_in_proportion_to_length():
     largest = []
     for name in ("longformer512", "longformer2048"):

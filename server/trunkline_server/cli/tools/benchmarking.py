@@ -20,6 +20,7 @@ _RANKS = (50, 90, 95, 99, 100)
 _VARIANTS = 8
 _MIX_LENGTH = 1000
 _BUSY_SHARE = 0.9
+_MOST_REQUESTS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Load:
     ) -> "Load":
         if clients and rate:
             raise ToolError("choose --clients for a closed loop or --rate for an open one, not both")
+        if rate and rate * (warmup + seconds) > _MOST_REQUESTS:
+            raise ToolError(f"a test sends at most {_MOST_REQUESTS:,} requests; lower --rate or --seconds")
         if not seconds:
             raise ToolError("--seconds must be above 0")
         return cls(seconds, warmup, None if rate else clients or 1, rate, _shares(mix or "0"), timeout)

@@ -68,7 +68,8 @@ def check_repository(
 ) -> None:
     if trial.requests and not trial.requests.is_dir():
         raise ToolError(f"--requests takes a folder, and {trial.requests} is not one")
-    logging.getLogger("trunkline").disabled = True  # the report says all that the log would
+    logger = logging.getLogger("trunkline")
+    logger.disabled = True  # the report says all that the log would
     try:
         chosen = read_settings({}, config).model_dump(include=_SETTINGS_OF_MODELS)
         # One model at a time, so that a repository larger than memory can be checked.
@@ -77,6 +78,8 @@ def check_repository(
         verdicts = uvloop.run(_check_all(settings, names, Client(against, headers) if against else None, trial))
     except (SettingsError, StartupError, RepositoryError) as error:
         raise ToolError(str(error)) from None
+    finally:
+        logger.disabled = False
     failed = [verdict for verdict in verdicts if verdict.problems]
     if as_json:
         print(to_json({"passed": not failed, "models": verdicts}))

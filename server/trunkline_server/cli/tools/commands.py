@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 COMMANDS: list[Callable[..., None]] = []
-LONGEST_TEST_SECONDS = 3600
+LONGEST_TEST_SECONDS = 600
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
 Source = Annotated[Path, Argument(metavar="IN", help="An .onnx file. It is never changed.")]

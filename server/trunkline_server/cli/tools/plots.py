@@ -88,7 +88,9 @@ def latency_and_throughput(title: str, groups: Mapping[str, Sequence["Reply"]], 
     tail.set_xticks([], minor=True)
     tail.yaxis.set_major_formatter("{x:g}")
     low, high = tail.get_ylim()
-    tail.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    if high < 1000 * low:
+        tail.yaxis.get_major_locator().set_params(subs=(1, 2, 5) if high > 5 * low else range(1, 10))
+    tail.yaxis.set_minor_formatter("")
     tail.grid(alpha=0.3)
     timeline.set(xlabel="seconds", ylabel="requests a second", ylim=(0, 1.1 * timeline.get_ylim()[1]))
     figure.legend(*timeline.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)

@@ -7,17 +7,17 @@ from tests.engine.graphs import Net
 CASES = {}
 
 
-def case(*variants):
+def case(*variants, cases=CASES):
     def register(build):
         for variant in variants or [()]:
-            CASES["-".join([build.__name__, *map(str, variant)]).replace(" ", "")] = (build, variant)
+            cases["-".join([build.__name__, *map(str, variant)]).replace(" ", "")] = (build, variant)
         return build
 
     return register
 
 
-def made(name):
-    build, variant = CASES[name]
+def made(name, cases=CASES):
+    build, variant = cases[name]
     net = Net()
     output, feeds = build(net, *variant)
     return net.model(output), feeds

@@ -1,26 +1,13 @@
 """Integer products at the edges of every way that the 8-bit tile can take."""
 
+from functools import partial
+
 import numpy as np
 
-from tests.engine.graphs import Net
+from tests.engine.cpu import cases
 
 CASES = {}
-
-
-def case(*variants):
-    def register(build):
-        for variant in variants:
-            CASES["-".join([build.__name__, *map(str, variant)]).replace(" ", "")] = (build, variant)
-        return build
-
-    return register
-
-
-def made(name):
-    build, variant = CASES[name]
-    net = Net()
-    output, feeds = build(net, *variant)
-    return net.model(output), feeds
+case, made = partial(cases.case, cases=CASES), partial(cases.made, cases=CASES)
 
 
 def around(net, centre, spread, shape, dtype):

@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.engine.cpu.fences import assert_keeps_to_its_memory
 from tests.engine.graphs import Net, assert_compiles_right, launches_of, planned_ops, plans_of, session_of
 from tests.engine.support import assert_same, node_model, run_onnxruntime
 
@@ -21,11 +22,12 @@ def weight_only(dtype, depth, columns, block):
 @pytest.mark.parametrize(
     "form", [(ml_dtypes.int4, 72, 37, 32), (ml_dtypes.uint4, 8, 1, None), (np.int8, 64, 32, 0), (np.uint8, 48, 70, 16)]
 )
-def test_quantised_weights_multiply_without_being_expanded(form, each_target):
+def test_quantised_weights_multiply_without_being_expanded(form, each_target, monkeypatch):
     model, feeds, levels = weight_only(*form)
     session = assert_compiles_right(model, *feeds)
     assert launches_of(session) == [["CompactMatMul", "Max"]]
     assert_same(plans_of(session)[0].specialised.graph.nodes[0].input(1).array, levels)
+    assert_keeps_to_its_memory(model, feeds, True, monkeypatch)
 
 
 @pytest.mark.parametrize("form", [(np.int8, 12, 8, 0), (np.int8, 16, 8, 4)])

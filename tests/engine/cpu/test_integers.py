@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.engine.cpu.fences import assert_keeps_to_its_memory
 from tests.engine.cpu.integer_cases import CASES, around, made
 from tests.engine.graphs import Net, assert_compiles_right, launches_of, plans_of, session_of
 from tests.engine.support import assert_same, run_onnxruntime
@@ -14,6 +15,13 @@ from trunkline.providers.cpu.kernels.register_tile import ROWS, panel_width
 def test_integer_products_are_exact(name, each_integer_target):
     model, feeds = made(name)
     assert launches_of(assert_compiles_right(model, *feeds))
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_integer_products_keep_to_their_memory(name, at_end, monkeypatch):
+    model, feeds = made(name)
+    assert_keeps_to_its_memory(model, feeds[::7], at_end, monkeypatch)
 
 
 @pytest.mark.parametrize("target", (TARGETS | BYTE_DOT_TARGETS).values(), ids=lambda target: target.name)

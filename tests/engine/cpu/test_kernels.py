@@ -1,11 +1,9 @@
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 from scipy import special
 
 from tests.engine.cpu.cases import CASES, made
+from tests.engine.cpu.fences import assert_keeps_to_its_memory
 from tests.engine.graphs import Net, assert_compiles_right, launches_of, session_of
 from tests.engine.support import assert_same
 from trunkline.errors import InvalidArgument
@@ -33,37 +31,10 @@ def test_kernels_compile_for_the_processors_that_this_is_not(target, monkeypatch
     assert {int.from_bytes(code[18:20], "little") for code in compiled} == {machine}
 
 
-def fenced(nbytes, *, at_end):
-    """Bytes of 0xFF, which are NaNs, that touch a page which faults."""
-    pages = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
-    whole[:] = 0xFF
-    for start in (0, pages + mmap.PAGESIZE):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + start), mmap.PAGESIZE, 0) == 0
-    return whole[mmap.PAGESIZE + (pages - nbytes) * at_end :][:nbytes]
-
-
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_touch_only_their_own_memory_and_never_read_leftovers(name, at_end, monkeypatch):
-    def empty(shape, dtype):
-        return fenced(int(np.prod(shape)) * np.dtype(dtype).itemsize, at_end=at_end).view(dtype).reshape(shape)
-
-    def moved(array):
-        (copy := empty(array.shape, array.dtype))[...] = array
-        return copy
-
-    model, feeds = made(name)
-    session = session_of(model)
-    for feed in feeds:
-        expected = session.run(None, feed)
-        with monkeypatch.context() as patch:
-            patch.setattr(np, "empty", empty)
-            patch.setattr(pool, "allocate", lambda shape: fenced(shape[0], at_end=at_end))
-            for workspace in pool.POOL.idle:
-                workspace.resize(0)
-            actual = session.run(None, {name: moved(array) for name, array in feed.items()})
-        assert_same(actual, expected, rtol=0, atol=0)
+    assert_keeps_to_its_memory(*made(name), at_end, monkeypatch)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trunkline
+from tests.engine.cpu.fences import assert_keeps_to_its_memory
 from tests.engine.graphs import plans_of, session_of
 from tests.engine.support import assert_same, node_model, run_onnxruntime
 from trunkline.errors import InvalidArgument, Terminated
@@ -94,6 +95,13 @@ def test_threads_change_no_bit(op, batch, options):
         session = session_of(model, threads=threads)
         for _ in range(3):
             assert_same(session.run(None, feed), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("op", "hidden", "options"), [*LAYERS, ("LSTM", 37, {"quantised": np.uint8})])
+def test_steps_keep_to_their_memory(op, hidden, options, at_end, monkeypatch):
+    model, feed = layer(op, hidden, 6, 8, **options)
+    assert_keeps_to_its_memory(model, [feed], at_end, monkeypatch)
 
 
 def test_an_empty_sequence_gives_zeros_and_a_bad_length_an_error():

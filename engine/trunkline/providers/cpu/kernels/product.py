@@ -11,6 +11,7 @@ from trunkline.graph.dims import product as size_of
 from trunkline.providers.cpu.jit import I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue
+from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
 from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, Work, subroutines
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
 from trunkline.providers.strided import Axis, View, merged
@@ -74,6 +75,8 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
         shallow_tiles(k, block, b_start, (first_panel, last_panel), width, finish, row_in)
         return
     multiply = tiles(k, block, width, origin)
+    if tiles is float_tiles:
+        multiply = with_paired_panels(k, block, width, last_panel, multiply)
     sums = k.array(sum_dtype, ROWS * width)
 
     # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Choice(NamedTuple):
     rest: "Program | None"
     sizes: dict[str, int]
     exact: bool
+    guesses_data: bool = True
 
 
 class Program:
@@ -70,12 +72,23 @@ class Program:
             except GuessFailed as error:
                 if choice.exact:  # type: ignore[union-attr]
                     raise Fail(str(error)) from None
-                choice = program._first_fit(inputs, exact=True)  # type: ignore[union-attr]
+                choice = program._after_failure(inputs, choice)  # type: ignore[union-attr, arg-type]
         return list(inputs)
 
     def choose(self, inputs: Sequence[Any]) -> Choice:
         key = tuple([(value.dtype, value.shape) if _is_tensor(value) else None for value in inputs])
         return self.choices.get(key) or self.choices.put(key, self._first_fit(inputs, self._exact))
+
+    def _after_failure(self, inputs: Sequence[Any], failed: Choice) -> Choice:
+        """An empty selection is common, so it first gets a plan that waits for the data but serves other shapes too."""
+        if failed.guesses_data:
+            for pattern_for in (_as_declared, _ones_fixed):
+                sizes: dict[str, int] = {}
+                with suppress(InvalidArgument):
+                    stage = self._stage(tuple(map(partial(_pattern, pattern_for), self._declared, inputs)), exact=True)
+                    if stage and stage.plan.accepts(inputs, sizes):
+                        return Choice(*stage, sizes, exact=False, guesses_data=False)
+        return self._first_fit(inputs, exact=True)
 
     def _first_fit(self, inputs: Sequence[Any], exact: bool) -> Choice:
         if len(inputs) != len(self._declared):

@@ -43,6 +43,19 @@ def test_sizes_that_the_data_decides_may_be_anything():
     assert_same(session_of(model).run(None, {"x": np.float32([1, 6])})[0], np.exp(np.float32([1, 6])) * 6)
 
 
+def test_an_empty_selection_does_not_cost_a_plan_for_every_shape():
+    x = (net := Net()).input("x", ["n", 3])
+    scaled = net.Exp(x)
+    chosen = net.Compress(scaled, net.Greater(net.ReduceMax(x, [1], keepdims=0), 9.0), axis=0)
+    model = net.model(net.Concat(net.Neg(chosen), scaled, axis=0))
+    session = assert_compiles_right(model, {"x": net.random(2, 3)})
+    plans = plans_of(session)
+    for rows in range(3, 9):
+        x = net.random(rows, 3)
+        assert_same(session.run(None, {"x": x})[0], np.exp(x), rtol=1e-6, atol=0)
+    assert plans_of(session) == plans
+
+
 def test_what_follows_a_value_of_unknown_rank_is_still_compiled():
     x = (net := Net()).input("x", ["a", "b", 4])
     model = net.model(net.Relu(net.MatMul(net.Squeeze(x, net.input("axes", ["k"], np.int64)), net.random(4, 3))))

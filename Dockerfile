@@ -14,8 +14,8 @@ RUN python -m pip install pip hatchling && python -m venv --without-pip /opt/tru
 COPY pyproject.toml README.md ./
 COPY engine engine
 COPY server server
-# Optional features, separated by commas: text, s3, gcs.
-ARG EXTRAS=text
+# Optional features, separated by commas: text, otel, decoders, s3, gcs.
+ARG EXTRAS=text,otel
 RUN python -m hatchling build --target wheel --directory /wheels \
     && python -m pip --python /opt/trunkline/bin/python install "$(echo /wheels/*.whl)[$EXTRAS]"
 
@@ -38,7 +38,6 @@ RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin trunkline \
 ENV PATH=/opt/trunkline/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     TRUNKLINE_HOST=0.0.0.0 \
-    TRUNKLINE_HTTP_PORT=8000 \
     TRUNKLINE_CACHE_DIR=/var/cache/trunkline
 COPY deploy/healthcheck.py /opt/healthcheck.py
 # Compiled kernels: the only place that the server writes to.

@@ -19,11 +19,11 @@ IRIS_REQUEST := {"inputs": [{"name": "X", "shape": [1, 4], "datatype": "FP32", "
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help serve examples test test-slow test-gpu lint format bench lock
+.PHONY: help serve examples test test-production test-slow test-gpu lint format bench lock
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 serve: examples ## Serve the example models
 	@printf '\nOnce the server is ready, try this in another terminal:\n\n'
@@ -37,7 +37,11 @@ examples: $(INSTALLED)-examples $(EXAMPLES)/digits_parity.onnx ## Train the exam
 test: $(INSTALLED)-test ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)
 
+test-production: $(INSTALLED)-test ## Run the slow tests that use a browser or a proxy; .ci/run installs those
+	$(BIN)/python -m pytest tests/production -m slow -k 'not test_image and not test_ray' $(ARGS)
+
 test-slow: $(INSTALLED)-test $(INSTALLED)-bench ## Run the tests that download models or install packages
+	$(INSTALL_PROJECT) '.[ray]'
 	$(BIN)/python -m pytest -m 'slow and not gpu' $(ARGS)
 
 test-gpu: $(INSTALLED)-test $(INSTALLED)-bench $(INSTALLED)-cuda ## Run the tests and the benchmark that need an NVIDIA GPU

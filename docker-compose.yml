@@ -1,4 +1,5 @@
-# `docker compose up` serves the example models, with Prometheus at http://127.0.0.1:9090.
+# `docker compose up` serves the example models. The console is at http://127.0.0.1:8000, Prometheus at
+# http://127.0.0.1:9090, and Grafana's dashboard at http://127.0.0.1:3000.
 name: trunkline
 
 x-hardened: &hardened
@@ -32,6 +33,33 @@ services:
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus-data:/prometheus
 
+  grafana:
+    <<: *hardened
+    image: grafana/grafana:12.1.0
+    ports:
+      - 127.0.0.1:3000:3000
+    environment:
+      # Anyone who reaches the port may look, and nobody can sign in, so there is no default password to forget.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/trunkline.json
+      # Nothing calls home.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+      GF_SECURITY_DISABLE_GRAVATAR: "true"
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana-data:/var/lib/grafana
+    tmpfs: [/tmp]
+
 volumes:
+  grafana-data:
   kernel-cache:
   prometheus-data:

@@ -85,11 +85,11 @@ def as_server_error(error: BaseException, request_id: str = "") -> ServerError:
     """Return what a caller may be told of `error`. An unexpected one is logged in full and told in outline."""
     if isinstance(error, ServerError):
         return error
+    if isinstance(error, MemoryError) or isinstance(error.__context__, MemoryError):  # unlike a limit, this may pass
+        return Unavailable("the server has too little free memory for this request")
     for engine_kind, kind in _FROM_ENGINE:
         if isinstance(error, engine_kind):
             return kind(str(error))
-    if isinstance(error, MemoryError):
-        return Unavailable("the server has too little free memory for this request")
     request_id = request_id or new_request_id()
     logger.error("unexpected error while answering a request", exc_info=error, extra={"request_id": request_id})
     return ServerError(f"internal error ({type(error).__name__}); the server's log has the details under {request_id}")

@@ -1,13 +1,26 @@
 """The server's settings. Each field is a flag of `trunkline serve`, a `TRUNKLINE_*` variable and a key of its file."""
 
+import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import psutil
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
 MIB = 1 << 20
 _SHORTEST_KEY = 16
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def memory_limit(limit_files: Iterable[Path] = _CONTAINER_LIMITS) -> int:
+    """The container's memory, or else the host's. The default budgets are parts of it."""
+    limits = [psutil.virtual_memory().total]
+    for path in limit_files:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(path.read_text()))
+    return min(limits)
 
 
 def _usable_key(given: SecretStr) -> SecretStr:
@@ -31,6 +44,7 @@ class ServerSettings(BaseModel):
 
     # Models
     model_repository: list[str] = Field([], description="A model file, a folder, or an s3://, gs:// or hf:// address.")
+    model_name: str = Field("", description="The name to serve under, if the repository is a single model.")
     model_control_mode: Literal["poll", "none", "explicit"] = Field(
         "poll", description="poll: follow the files. none: load once. explicit: clients load and unload."
     )
@@ -79,7 +93,11 @@ class ServerSettings(BaseModel):
     threads: int = Field(0, ge=0, description="Compute threads in all; 0 means one for each available core.")
     workers: int = Field(1, ge=1, description="Processes that share the ports and divide the threads.")
     max_queued_secs: float = Field(10.0, gt=0, description="Queued compute time past which work is refused.")
-    max_queued_bytes: ByteSize = Field(ByteSize(512 * MIB), gt=0, description="The same limit for queued inputs.")
+    max_queued_bytes: ByteSize = Field(
+        default_factory=lambda: ByteSize(min(512 * MIB, memory_limit() // 10)),
+        gt=0,
+        description="The same limit for queued inputs. Default: a tenth of the memory, up to 512MiB.",
+    )
     guaranteed_share: float = Field(0.05, ge=0, lt=1, description="Share of compute kept for less urgent work.")
     hang_secs: float = Field(60.0, gt=0, description="Seconds without progress after which liveness fails.")
 
@@ -113,5 +131,7 @@ def explain(error: ValidationError) -> str:
     for finding in error.errors():
         where = ".".join(map(str, finding["loc"]))
         what = "unknown setting" if finding["type"] == "extra_forbidden" else finding["msg"]
+        if finding["type"] == "literal_error":
+            what += f", not {finding['input']!a:.40}"
         findings.append(f"{where}: {what.removeprefix('Value error, ')}".removeprefix(": "))
     return "; ".join(findings)

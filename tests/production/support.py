@@ -7,20 +7,33 @@ import socket
 import subprocess
 import tempfile
 
+import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+from onnx import helper
 
 from tests.project.processes import ROOT
-from tests.server.repository.support import scaler
+from tests.server.repository.support import model_of, scaler, tensor
+from tests.server.support import PATIENCE
 
 NUMBERS = {"double.onnx": scaler(2), "triple.onnx": scaler(3)}
 DEPLOY = ROOT / "deploy"
 
 
+def family(size):
+    """Models that differ only in a last, small layer."""
+    trunk = np.random.default_rng(0).normal(size=(4, 4096)).astype(np.float32)
+    nodes = [helper.make_node("MatMul", ["x", "trunk"], ["h"]), helper.make_node("Relu", ["h"], ["r"])]
+    nodes.append(helper.make_node("MatMul", ["r", "head"], ["y"]))
+    weights = [{"trunk": trunk, "head": np.full((4096, 1), n + 1, np.float32)} for n in range(size)]
+    ports = [tensor("x", ["n", 4])], [tensor("y", ["n", 1])]
+    return {f"relative{n}.onnx": model_of(nodes, *ports, each) for n, each in enumerate(weights)}
+
+
 def body(rows=1, **parameters):
-    tensor = {"name": "x", "datatype": "FP32", "shape": [rows, 4], "data": [1] * 4 * rows}
-    return {"inputs": [tensor], "parameters": parameters}
+    x = {"name": "x", "datatype": "FP32", "shape": [rows, 4], "data": [1] * 4 * rows}
+    return {"inputs": [x], "parameters": parameters}
 
 
 def ones():
@@ -35,6 +48,14 @@ def first_value(reply):
 def refusal(reply, status):
     assert reply.status_code == status, reply.text
     return reply.json()["error"]
+
+
+def status_at(url):
+    """0 while nothing listens there."""
+    try:
+        return httpx.get(url, timeout=PATIENCE, trust_env=False).status_code
+    except httpx.TransportError:
+        return 0
 
 
 def free_port():

@@ -61,6 +61,7 @@ def test_traces_continue_the_callers_and_are_flushed_at_exit(serve, models, web,
     assert [span.name for span in spans if span.trace_id.hex() not in [digit * 32 for digit in "123"]] == ["POST"]
 
 
+@pytest.mark.slow
 def test_an_absent_collector_loses_only_traces(serve, models, web):
     server = serve(models, f"--otlp-endpoint=http://127.0.0.1:{free_port()}")
     assert first_value(web.post(f"{server.url}/v2/models/double/infer", json=body())) == 2

@@ -5,16 +5,21 @@ import contextlib
 import gc
 import logging
 
+from prometheus_client import Gauge
+
 from trunkline_server import api
 from trunkline_server.cli.process import StartupError, announce
 from trunkline_server.repository import Repository, RepositoryError
+from trunkline_server.repository.memory import fit_tensor_limit
 from trunkline_server.scheduler import Scheduler, SchedulerLimits
-from trunkline_server.settings import ServerSettings
+from trunkline_server.settings import ServerSettings, memory_limit
 from trunkline_server.telemetry import Metrics
 
 logger = logging.getLogger("trunkline")
 
 _CANCELLATION_SECONDS = 2.0
+_YOUNG_OBJECTS = 10_000
+"""At Python's 700, one batch of waiting requests sets off a garbage collection, which finds nothing to free."""
 
 
 class Server:
@@ -30,7 +35,19 @@ class Server:
         )
         self.scheduler = Scheduler(self.metrics, limits)
         self.repository = self.make_repository()
+        self.repository.preparations.append(api.TextModel.prepare)
         self.listeners: api.Listeners | None = None
+        fit_tensor_limit()
+        self._publish_health()
+
+    def _publish_health(self) -> None:
+        for name, text, read in (
+            ("ready", "1 if the readiness check passes", lambda: self.repository.ready),
+            ("hung", "1 if the liveness check fails", lambda: not self.scheduler.live()),
+            ("failed_models", "Models whose last load failed", lambda: len(self.repository.failures())),
+            ("memory_limit_bytes", "The container's memory, or else the host's", memory_limit),
+        ):
+            Gauge(f"trunkline_{name}", text, registry=self.metrics.registry).set_function(read)
 
     def make_repository(self) -> Repository:
         return Repository(self.settings, self.scheduler)
@@ -38,13 +55,14 @@ class Server:
     async def run(self, stop: asyncio.Event) -> None:
         # What the imports made lives for ever; this keeps it out of the collections that pause requests.
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         starting = asyncio.create_task(self.start())
         stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
         await stopping
-        await self._drain()
+        await self.drain()
 
     async def start(self) -> None:
         """The ports open first: a taken one is found at once, and liveness answers while models compile."""
@@ -76,7 +94,7 @@ class Server:
         if failed and not repository.ready:
             logger.warning("serving the other models, but not ready until these load or are removed: %s", failed)
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
         self.repository.draining = True
         if self.listeners is not None:
             logger.info("shutting down")

@@ -5,6 +5,12 @@ from collections import deque
 from trunkline_server.cli.options import FIELDS, SettingsError, flag_of
 
 _RENAMED = {"--model-store": "--model-repository", "--http-max-input-size": "--max-body-bytes"}
+_MILLISECONDS = {
+    "--grpc-keepalive-time": "--grpc-keepalive-secs",
+    "--grpc-keepalive-timeout": "--grpc-keepalive-timeout-secs",
+    "--grpc-http2-min-recv-ping-interval-without-data": "--grpc-min-ping-secs",
+    "--grpc-max-connection-age": "--grpc-max-connection-age-secs",
+}
 _ADDRESSES = ("--http-address", "--grpc-address", "--metrics-address")
 _TRUTH = dict.fromkeys(("true", "on", "1", "yes"), True) | dict.fromkeys(("false", "off", "0", "no"), False)
 
@@ -22,11 +28,10 @@ _NO_EFFECT = {
     "the engine checks the GPU itself": "min-supported-compute-capability enable-peer-access",
     "the set of metrics is fixed": "allow-gpu-metrics allow-cpu-metrics metrics-interval-ms metrics-config",
     "logs go to standard error; use --log-level": "log-info log-warning log-error log-file",
-    "Triton's traces are not written": "trace-config trace-file trace-level trace-rate trace-count trace-log-frequency",
+    "use --otlp-endpoint": "trace-config trace-file trace-level trace-rate trace-count trace-log-frequency",
     "gRPC keeps the server's own settings": (
-        "grpc-keepalive-time grpc-keepalive-timeout grpc-keepalive-permit-without-calls "
-        "grpc-http2-max-pings-without-data grpc-http2-min-recv-ping-interval-without-data grpc-http2-max-ping-strikes "
-        "grpc-max-connection-age grpc-max-connection-age-grace grpc-infer-response-compression-level"
+        "grpc-keepalive-permit-without-calls grpc-http2-max-pings-without-data grpc-http2-max-ping-strikes "
+        "grpc-max-connection-age-grace grpc-infer-response-compression-level"
     ),
     "an ONNX model reads no headers": "http-header-forward-pattern grpc-header-forward-pattern",
     "only Triton's cloud endpoints use it": (
@@ -37,10 +42,10 @@ _NO_EFFECT = {
 }
 # Carrying on without one of these would leave a server less protected, or answering otherwise, than was asked for.
 _REFUSED = {
-    "see `trunkline serve --help` for this server's own protection": (
-        "grpc-use-ssl grpc-use-ssl-mutual grpc-server-cert grpc-server-key grpc-root-cert "
-        "grpc-restricted-protocol http-restricted-api"
+    "use --tls-cert-file, --tls-key-file and --tls-client-ca-file, which protect HTTP too": (
+        "grpc-use-ssl grpc-use-ssl-mutual grpc-server-cert grpc-server-key grpc-root-cert"
     ),
+    "use --api-keys-file": "grpc-restricted-protocol http-restricted-api",
     "only the Open Inference Protocol is served": "allow-sagemaker allow-vertex-ai",
     "send tensors in the request": "allow-client-shm",
     "copy the configuration that you want to config.pbtxt": "model-config-name",
@@ -55,6 +60,7 @@ def _by_flag(table: dict[str, str]) -> dict[str, str]:
 
 NO_EFFECT, REFUSED = _by_flag(_NO_EFFECT), _by_flag(_REFUSED)
 _OURS = {flag_of(name): field for name, field in FIELDS.items()}
+_FOREIGN = {*NO_EFFECT, *REFUSED, *_RENAMED, *_MILLISECONDS, *_ADDRESSES, "--log-verbose"} - _OURS.keys()
 _SWITCHES = {flag for flag, field in _OURS.items() if field.annotation is bool}
 
 
@@ -63,7 +69,7 @@ def translate(arguments: list[str]) -> tuple[list[str], list[str]]:
     rest, ours, notes, addresses = deque(arguments), [], [], set()
     while rest and rest[0] != "--":
         flag, equals, value = (argument := rest.popleft()).partition("=")
-        foreign = flag not in _OURS and flag in {*NO_EFFECT, *REFUSED, *_RENAMED, *_ADDRESSES, "--log-verbose"}
+        foreign = flag in _FOREIGN
         if not equals and rest and _next_is_its_value(flag, foreign, rest[0]):
             value = rest.popleft()
         if flag in _SWITCHES:
@@ -74,6 +80,8 @@ def translate(arguments: list[str]) -> tuple[list[str], list[str]]:
             ours.append(argument)
         elif flag in _RENAMED:
             ours.append(f"{_RENAMED[flag]}={value}")
+        elif flag in _MILLISECONDS:
+            ours.append(f"{_MILLISECONDS[flag]}={int(value) / 1000 if value.isdecimal() else value}")
         elif flag in _ADDRESSES:
             addresses.add((flag, value))
         elif flag == "--log-verbose":

@@ -21,7 +21,7 @@ class Root:
 
     path: Path
     name: str = ""
-    """For a file: the model's name, if not the file's."""
+    """For a single model: its name, if not that of the file or folder."""
     home: Path | None = None
     """For a file: the folder with its tokenizer, if not its own."""
 
@@ -59,8 +59,8 @@ def _sources(root: Root) -> Iterator[ModelSource]:
         # Hugging Face exports keep the graph in onnx/ and the tokenizer above it.
         home = path.parent.parent if path.parent.name == "onnx" else path.parent
         yield _lone_file(path, root.name or path.stem, root.home or home)
-    elif _is_one_model(path):
-        yield _model_folder(path, path.name, path)
+    elif _is_one_model(path) or (root.name and _holds_one_graph(path)):
+        yield _model_folder(path, root.name or path.name, path)
     else:
         for child in _children(path):
             if _is_onnx(child) and child.is_file():
@@ -71,12 +71,20 @@ def _sources(root: Root) -> Iterator[ModelSource]:
 
 def _is_one_model(folder: Path) -> bool:
     names = {child.name for child in _children(folder)}
-    subfolders = [name for name in names if (folder / name).is_dir()]
+    subfolders = [child.name for child in _subfolders(folder)]
     return (
         any(config in names for config in _CONFIGS)
         or (TOKENIZER in names and ("model.onnx" in names or "onnx" in names))
         or (bool(subfolders) and all(map(_is_version, subfolders)) and not onnx_files(folder))
     )
+
+
+def _holds_one_graph(folder: Path) -> bool:
+    return len(onnx_files(folder)) == 1 and not any(_folder_if_model(each, folder) for each in _subfolders(folder))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [child for child in _children(folder) if child.is_dir()]
 
 
 def _lone_file(file: Path, name: str, root: Path) -> ModelSource:

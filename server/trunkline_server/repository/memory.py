@@ -1,25 +1,26 @@
 """How much memory the weights may take, and handing freed memory back to the system."""
 
-import contextlib
 import ctypes
 import gc
+import os
 from collections.abc import Iterable
-from pathlib import Path
 
-import psutil
-
+from trunkline.ops import limits
 from trunkline_server.repository.model import ServedModel
+from trunkline_server.settings import memory_limit
 
 _SHARE_FOR_WEIGHTS = 0.7
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_SHARE_FOR_A_TENSOR = 0.2
 
 
-def default_budget(limit_files: Iterable[Path] = _CONTAINER_LIMITS) -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in limit_files:
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(path.read_text()))
-    return int(min(limits) * _SHARE_FOR_WEIGHTS)
+def default_budget() -> int:
+    return int(memory_limit() * _SHARE_FOR_WEIGHTS)
+
+
+def fit_tensor_limit() -> None:
+    """Past a container's limit no allocation fails: the process is killed. So a request must be refused sooner."""
+    if "TRUNKLINE_MAX_TENSOR_BYTES" not in os.environ:
+        limits.MAX_TENSOR_BYTES = min(limits.MAX_TENSOR_BYTES, int(memory_limit() * _SHARE_FOR_A_TENSOR))
 
 
 def resident_bytes(models: Iterable[ServedModel]) -> int:

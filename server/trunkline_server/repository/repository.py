@@ -5,13 +5,13 @@ import importlib
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trunkline_server.errors import InvalidRequest, NotFound, Unavailable
 from trunkline_server.repository.config import StepConfig
-from trunkline_server.repository.discovery import ModelSource, discover
+from trunkline_server.repository.discovery import ModelSource, Root, discover
 from trunkline_server.repository.ensemble import group_label
 from trunkline_server.repository.errors import RepositoryError
 from trunkline_server.repository.files import Stamps, stamps
@@ -55,6 +55,7 @@ class Repository:
         self._stores: list[Store] = []
         self._fleet = Fleet(settings, scheduler, self._notify)
         self._entries = self._fleet.entries
+        self.preparations = self._fleet.preparations
         self._started = False
         self._changing = asyncio.Lock()
         self._scanning = asyncio.Lock()
@@ -335,7 +336,11 @@ class Repository:
 
     async def _scan(self) -> dict[str, ModelSource]:
         async with self._scanning:
-            return await asyncio.to_thread(lambda: discover([store.sync() for store in self._stores]))
+            return await asyncio.to_thread(lambda: discover([self._root_of(store) for store in self._stores]))
+
+    def _root_of(self, store: Store) -> Root:
+        root = store.sync()
+        return replace(root, name=self.settings.model_name or root.name)
 
     async def _change(self, change: Coroutine[Any, Any, T]) -> T:
         """A caller that hangs up must not leave a change half made."""

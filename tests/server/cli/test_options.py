@@ -42,6 +42,7 @@ def test_the_links_that_kubernetes_makes_for_a_service_are_not_settings(monkeypa
             "--model-store /m --strict-readiness 0 --log-verbose 1",
             "--model-repository=/m --no-strict-readiness --log-level=debug",
         ),
+        ("--grpc-max-connection-age 1500", "--grpc-max-connection-age-secs=1.5"),
         ("--load-on-demand models --log-verbose=0 --allow-sagemaker=false", "--load-on-demand models"),
         ("--http-address=::1 --grpc-address ::1 --log-format ISO8601", "--log-format=text --host=::1"),
     ],

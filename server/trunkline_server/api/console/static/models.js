@@ -4,6 +4,7 @@ import { byId, count, duration, element, numberCell, size } from "./page.js";
 import { modelKey } from "./traffic.js";
 
 const LINES = 6; // smaller sets still show in the bars
+const NOTABLE = 0.001; // of each user's weights
 const RAIL_WIDTH = 13;
 const STATES = { READY: ["Ready", "good"], LOADING: ["Loading", "wait"] };
 const RESTING = ["unloaded", "loads on first use"];
@@ -26,55 +27,60 @@ export function showModels(state, window, onPick) {
   }
 }
 
+// Unrelated models often have a few constants in common. Those count in the totals, but get no colour or line.
+function findTrunks(sets) {
+  const totals = new Map();
+  for (const { users, bytes } of sets) for (const user of users) totals.set(user, (totals.get(user) ?? 0) + bytes);
+  const matters = ({ users, bytes }) => users.length > 1 && users.every((user) => bytes >= NOTABLE * totals.get(user));
+  return { totals, trunks: sets.filter(matters).map((set, i) => ({ ...set, color: `var(--shared-${i % LINES})` })) };
+}
+
+const withRest = (parts, total) => (total > sum(parts) ? [...parts, { bytes: total - sum(parts), color: "var(--own)" }] : parts);
+
 function draw(state, onPick) {
   const sets = state.weights.filter(({ bytes }) => bytes).map(({ models, bytes }) => ({
     users: models.map(([name, version]) => modelKey(name, version)),
     names: models.map(([name]) => name),
     bytes,
-    color: "var(--own)",
   }));
-  const listed = new Set(state.models.map(keyOf));
-  const shared = sets.filter(({ users }) => users.length > 1);
-  shared.forEach((set, i) => (set.color = `var(--shared-${i % LINES})`));
-  const lines = shared.filter(({ users }) => users.filter((user) => listed.has(user)).length > 1).slice(0, LINES);
+  const { totals, trunks } = findTrunks(sets);
 
   // Relatives stand together, so that lines stay short.
-  const firstLine = (model) => [...lines.map(({ users }) => users.includes(keyOf(model))), true].indexOf(true);
-  const models = state.models.toSorted((a, b) => firstLine(a) - firstLine(b));
+  const firstTrunk = (model) => [...trunks.map(({ users }) => users.includes(keyOf(model))), true].indexOf(true);
+  const models = state.models.toSorted((a, b) => firstTrunk(a) - firstTrunk(b));
   const order = models.map(keyOf);
-  for (const set of sets) set.rows = set.users.map((user) => order.indexOf(user)).filter((row) => row >= 0);
-  const ordered = [...shared, ...sets.filter(({ users }) => users.length === 1)];
-  const parts = order.map((_, row) =>
-    ordered.filter(({ rows }) => rows.includes(row)).map((set) => ({ ...set, again: row > Math.min(...set.rows) })),
-  );
+  for (const trunk of trunks) trunk.rows = trunk.users.map((user) => order.indexOf(user)).filter((row) => row >= 0);
+  const lines = trunks.filter(({ rows }) => rows.length > 1).slice(0, LINES);
+  const partsOf = (row) => {
+    const used = trunks.filter(({ rows }) => rows.includes(row));
+    return withRest(used.map((trunk) => ({ ...trunk, again: row > Math.min(...trunk.rows) })), totals.get(order[row]) ?? 0);
+  };
 
-  const largest = Math.max(1, ...parts.map(sum));
+  const largest = Math.max(1, ...totals.values());
   liveCells = new Map();
-  const rows = models.map((model, row) => modelRow(model, rails(lines, row), parts[row], largest, onPick));
+  const rows = models.map((model, row) => modelRow(model, rails(lines, row), partsOf(row), largest, onPick));
   const none = "None yet. A repository holds NAME.onnx, NAME/model.onnx or NAME/VERSION/model.onnx.";
   byId("models").replaceChildren(...(rows.length ? rows : [element("tr", {}, element("td", { colSpan: 7, className: "quiet" }, none))]));
-  showMemory(ordered);
+  showMemory(trunks, sum(sets), [...totals.values()].reduce((a, b) => a + b, 0));
   const ready = state.models.filter((model) => model.state === "READY").length;
   byId("figure-models").textContent = `${ready} of ${state.models.length}`;
 }
 
-function showMemory(sets) {
-  const copies = sets.filter(({ users }) => users.length > 1).map((set) => ({ ...set, bytes: set.bytes * (set.users.length - 1), again: true }));
-  const own = { bytes: sum(sets.filter(({ users }) => users.length === 1)), color: "var(--own)" };
-  const held = [...sets.filter(({ users }) => users.length > 1), ...(own.bytes ? [own] : [])];
-  const apart = [...held, ...copies];
-  const line = (label, parts) => [
+function showMemory(trunks, heldBytes, apartBytes) {
+  const held = withRest(trunks, heldBytes);
+  const copies = trunks.map((trunk) => ({ ...trunk, bytes: trunk.bytes * (trunk.users.length - 1), again: true }));
+  const line = (label, parts, bytes) => [
     element("span", { className: "quiet" }, label),
-    bar(parts, sum(apart)),
-    element("span", { className: "number" }, size(sum(parts))),
+    bar(parts, apartBytes),
+    element("span", { className: "number" }, size(bytes)),
   ];
-  byId("memory").replaceChildren(...line("If loaded apart", apart), ...line("In memory", held));
-  byId("figure-saved").textContent = size(sum(copies));
+  byId("memory").replaceChildren(...line("If loaded apart", [...held, ...copies], apartBytes), ...line("In memory", held, heldBytes));
+  byId("figure-saved").textContent = size(apartBytes - heldBytes);
 }
 
 function bar(parts, whole) {
   const segments = parts.map(({ bytes, color, again, names = [] }) => {
-    const users = names.length > 1 ? `shared by ${names.join(", ")}` : "not shared";
+    const users = names.length ? `shared by ${names.join(", ")}` : "other weights";
     return element("span", {
       className: again ? "again" : "",
       title: `${size(bytes)}, ${users}${again ? "; takes no more memory" : ""}`,

@@ -1,0 +1,8 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: trunkline
+spec:
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc}

@@ -108,7 +108,7 @@ class _Chain:
         product = kind(k, weights, self.direction, source, count, self.most_rows)
         # To and fro: weights too large for the cache then start with the part that is still in it.
         product.compute(first_group, last_group, stage.gates, backwards=(step & 1).differs(0))
-        start, stop = first_group * weights.width, (last_group * weights.width).at_most(weights.hidden)
+        start, stop = first_group * weights.group_units, (last_group * weights.group_units).at_most(weights.hidden)
         with k.loop(self.first_row, self.last_row) as row:
             for unit, lanes in k.spans(start, stop, weights.hidden, min(2 * k.target.lanes, weights.width)):
                 self._cell(stage, step, row, unit, lanes, partial(product.result, row - self.first_row, unit, lanes))

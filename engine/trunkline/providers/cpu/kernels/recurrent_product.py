@@ -8,10 +8,11 @@ from trunkline.providers.cpu.jit import F32, I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import dynamic_range
 from trunkline.providers.cpu.kernels.elements import fold
+from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
 from trunkline.providers.cpu.kernels.integer_tile import IntegerTiles, sums_in_16_bits
 from trunkline.providers.cpu.kernels.overflow import QUAD
 from trunkline.providers.cpu.kernels.product import Tiles, float_tiles
-from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows, Work
+from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows, Work, panel_width
 from trunkline.providers.strided import View
 
 
@@ -26,20 +27,24 @@ class Quantised(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """`panels` is [direction, group * gate, depth, unit]: a panel is one gate of one group of hidden units."""
+    """`panels` is [direction, panel, depth, unit]. They go by group of hidden units, then gate, then unit."""
 
     panels: View
     gates: int
     hidden: int
+    group_units: int
     quantised: Quantised | None
 
     @property
     def groups(self) -> int:
-        return int(self.panels.shape[1]) // self.gates
+        return -(-self.hidden // self.group_units)
 
     @property
     def width(self) -> int:
         return int(self.panels.shape[-1])
+
+    def panel_of(self, group: Val, gate: int) -> Val:
+        return (group * self.gates + gate) * (self.group_units // self.width)
 
 
 def element(k: Kernel, view: View, *indices: Val | int) -> Pointer:
@@ -55,32 +60,35 @@ class StateProduct:
 
     def __init__(self, k: Kernel, weights: Weights, direction: Val, state: Pointer, count: Val, most: Dim) -> None:
         self.k, self.weights, self.direction = k, weights, direction
-        start, depth, self._tiles, spare_registers = self._prepare(state, count, most)
+        start, depth, self._tiles = self._prepare(state, count, most)
         count, most = count * self.rows_for_each, most * self.rows_for_each
         offsets = k.scratch(I64, most)
         with k.loop(0, count) as row:
             offsets[row] = row * depth
-        height = min((k.target.registers - spare_registers) * k.target.lanes // weights.width, ROWS)
+        height = ROWS if weights.width <= panel_width(k.target, F32) else 2
         self._rows = Rows(start, offsets, offsets, 1, depth, 1, count, most, height)
         self._sums = k.scratch(weights.panels.dtype, weights.panels.shape[1] * most * weights.width)
 
-    def _prepare(self, state: Pointer, count: Val, most: Dim) -> tuple[Pointer, int, Tiles, int]:
-        """(the rows to multiply, their length, their tiles, the registers that those need beside the sums)."""
-        return state, self.weights.hidden, float_tiles, 4
+    def _prepare(self, state: Pointer, count: Val, most: Dim) -> tuple[Pointer, int, Tiles]:
+        """The rows to multiply, their length and their tiles."""
+        return state, self.weights.hidden, float_tiles
 
     def compute(self, first_group: Val, last_group: Val, gates: range, backwards: Val) -> None:
         k, rows, width = self.k, self._rows, self.weights.width
-        multiply = self._tiles(k, rows, width, lambda view: element(k, view, self.direction))
-        with k.loop(first_group, last_group) as position, k.loop(gates.start, gates.stop) as gate:
-            panel = backwards.select(first_group + last_group - 1 - position, position) * self.weights.gates + gate
-            lines = element(k, self.weights.panels, self.direction, panel)
-            for strip, top, height in rows.strips(k):
-                sums = self._sums + (panel * rows.count + top) * width
-                multiply(Work(rows, strip, height, panel, lines, sums, (lines.address(), 0)))
+        plain = self._tiles(k, rows, width, lambda view: element(k, view, self.direction))
+        with k.loop(first_group, last_group) as position:
+            group = backwards.select(first_group + last_group - 1 - position, position)
+            first, stop = (self.weights.panel_of(group, gate) for gate in (gates.start, gates.stop))
+            multiply = plain if self.weights.quantised else with_paired_panels(k, rows, width, stop, plain)
+            with k.loop(first, stop) as panel:
+                lines = element(k, self.weights.panels, self.direction, panel)
+                for strip, top, height in rows.strips(k):
+                    sums = self._sums + (panel * rows.count + top) * width
+                    multiply(Work(rows, strip, height, panel, lines, sums, (lines.address(), 0)))
 
     def result(self, row: Val, unit: Val, lanes: int, gate: int) -> Val:
-        width = self.weights.width
-        panel = unit // width * self.weights.gates + gate
+        width, group_units = self.weights.width, self.weights.group_units
+        panel = self.weights.panel_of(unit // group_units, gate) + unit % group_units // width
         return (self._sums + (panel * self._rows.count + row) * width + unit % width).load(lanes)
 
 
@@ -91,7 +99,7 @@ class QuantisedStateProduct(StateProduct):
     four bits of each row are multiplied as two rows.
     """
 
-    def _prepare(self, state: Pointer, count: Val, most: Dim) -> tuple[Pointer, int, Tiles, int]:
+    def _prepare(self, state: Pointer, count: Val, most: Dim) -> tuple[Pointer, int, Tiles]:
         k, hidden, depth = self.k, self.weights.hidden, QUAD * int(self.weights.panels.shape[2])
         assert self.weights.quantised
         self._parameters, self.rows_for_each = self.weights.quantised, 2 if sums_in_16_bits(k.target) else 1
@@ -108,7 +116,7 @@ class QuantisedStateProduct(StateProduct):
                     levels[(row * self.rows_for_each + extra) * depth + unit] = digits
                 if self._parameters.zero_points:
                     self._totals[row] += fold(level, Val.__add__)
-        return levels, depth, IntegerTiles(self._parameters.summaries, k.const(0)), 8
+        return levels, depth, IntegerTiles(self._parameters.summaries, k.const(0))
 
     def _digits(self, level: Val) -> Iterator[Val]:
         yield from (level >> 4, level & 15) if self.rows_for_each == 2 else (level,)

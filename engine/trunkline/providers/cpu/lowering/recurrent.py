@@ -10,6 +10,7 @@ from trunkline.providers.cpu.jit import BOOL, F32, I32, U8
 from trunkline.providers.cpu.kernels.cells import ACTIVATIONS, stages_of
 from trunkline.providers.cpu.kernels.recurrent import Recurrence, new_counters, recurrent
 from trunkline.providers.cpu.kernels.recurrent_product import Quantised, Weights
+from trunkline.providers.cpu.kernels.register_tile import panel_width
 from trunkline.providers.cpu.lowering.integer_products import from_quads, quad_panels, summaries
 from trunkline.providers.cpu.lowering.packing import panels_of
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
@@ -61,15 +62,18 @@ def _start(low: CpuLowering, initial: Value | None, lengths: View | None, state:
 
 
 def _weights(low: CpuLowering, node: Node) -> Weights:
-    """Panels are four vectors wide where they can be, so that a single row keeps the multipliers busy."""
+    """A group is four vectors of units where it can be, so that a single row keeps the multipliers busy."""
     source = node.input(1).weight
     assert source
     hidden, lanes = source.shape[1], low.target.lanes
-    width = lanes * (4 if hidden > 2 * lanes else 2 if hidden > lanes else 1)
-    panels = derive(f"gates {width}", [source], partial(_panels, source, width))
+    units = lanes * (4 if hidden > 2 * lanes else 2 if hidden > lanes else 1)
+    width = (
+        units if node.optional(6) else min(units, panel_width(low.target, F32))
+    )  # floats take panels in pairs instead
+    panels = derive(f"gates {units} {width}", [source], partial(_panels, source, units, width))
     quantised = _quantised(low, node, source, View.of(panels)) if node.optional(6) else None
-    source.give_way_to(panels, partial(_unpacked, source.dtype, source.shape))
-    return Weights(View.of(panels), source.shape[2] // hidden, hidden, quantised)
+    source.give_way_to(panels, partial(_unpacked, source.dtype, source.shape, units))
+    return Weights(View.of(panels), source.shape[2] // hidden, hidden, units, quantised)
 
 
 def _quantised(low: CpuLowering, node: Node, source: Weight, panels: View) -> Quantised:
@@ -80,17 +84,17 @@ def _quantised(low: CpuLowering, node: Node, source: Weight, panels: View) -> Qu
     return Quantised(chunks, low.view(node.input(6)), View.of(sums), View.of(intern(excess)) if excess.any() else None)
 
 
-def _panels(source: Weight, width: int) -> np.ndarray:
+def _panels(source: Weight, units: int, width: int) -> np.ndarray:
     """[direction, depth, gate * hidden] as `Weights.panels`."""
     (directions, hidden, _), is_float = source.shape, source.dtype == F32
-    margins = [(0, 0)] * 3 + [(0, -hidden % width)]
+    margins = [(0, 0)] * 3 + [(0, -hidden % units)]
     by_gate = source.array.reshape(directions, hidden, -1, hidden)
     padded = np.pad(by_gate, margins, constant_values=128 * (source.dtype == U8))
-    matrix = padded.reshape(*padded.shape[:3], -1, width).swapaxes(2, 3).reshape(*padded.shape[:2], -1)
+    matrix = padded.reshape(*padded.shape[:3], -1, units).swapaxes(2, 3).reshape(*padded.shape[:2], -1)
     return (panels_of if is_float else quad_panels)(matrix, 1, width)
 
 
-def _unpacked(dtype: np.dtype, shape: tuple[int, ...], panels: np.ndarray) -> np.ndarray:
+def _unpacked(dtype: np.dtype, shape: tuple[int, ...], units: int, panels: np.ndarray) -> np.ndarray:
     (directions, hidden, columns), lines = shape, panels if dtype == F32 else from_quads(panels, dtype)
-    by_gate = lines.reshape(directions, -1, columns // hidden, *lines.shape[2:]).transpose(0, 3, 2, 1, 4)
-    return by_gate.reshape(*by_gate.shape[:3], -1)[:, :hidden, :, :hidden].reshape(shape)
+    matrix = lines.swapaxes(1, 2)[:, :hidden].reshape(directions, hidden, -1, columns // hidden, units)
+    return matrix.swapaxes(2, 3).reshape(directions, hidden, columns // hidden, -1)[..., :hidden].reshape(shape)

@@ -30,6 +30,12 @@ def test_quantised_weights_multiply_without_being_expanded(form, each_target, mo
     assert_keeps_to_its_memory(model, feeds, True, monkeypatch)
 
 
+def test_a_row_has_the_same_bits_alone_and_in_a_batch():
+    model, feeds, _ = weight_only(ml_dtypes.uint4, 96, 40, 32)
+    session, x = session_of(model), feeds[-1]["x"]
+    assert_same(session.run(None, {"x": x[:1]})[0], session.run(None, {"x": x})[0][:1], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("form", [(np.int8, 12, 8, 0), (np.int8, 16, 8, 4)])
 def test_a_depth_or_block_that_does_not_fill_words_is_expanded(form):
     model, feeds, _ = weight_only(*form)

@@ -16,8 +16,6 @@ from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
 _WORD_BITS = 32
-_CHAINS = 8
-"""Sums in flight, to hide the latency of each."""
 
 
 def compact_product(
@@ -62,18 +60,17 @@ def compact_tile(target: Target, rows: int, width: int, bits: int) -> Function:
     """Takes what `register_tile` does, with one run, then the length of a block and the panel's parameters."""
     f = Function(target, 13)
     a, row_offsets, _, _, depth, _, panel, result, prefetch_from, prefetch_step, *blocks = f.parameters
-    copies, prefetch = 2 if 2 * rows * width <= _CHAINS * target.lanes else 1, f.variable(prefetch_from)
-    sums = [[f.variable(0.0, F32, width) for _ in range(copies)] for _ in range(rows)]
+    sums, prefetch = [f.variable(0.0, F32, width) for _ in range(rows)], f.variable(prefetch_from)
     starts = [f.at(a, F32) + f.at(row_offsets, I64)[row] for row in range(rows)]
     for d, field, weights in _decoded(f, width, bits, panel, depth, *blocks):
         if field % (UNROLL // PREFETCHES) == 0:
             f.at(prefetch.value).prefetch(nearest_cache=False)
             prefetch.value += prefetch_step
-        for totals, start in zip(sums, starts):
-            totals[field % copies].value = start[d].fma(weights, totals[field % copies].value)
+        for total, start in zip(sums, starts):
+            total.value = start[d].fma(weights, total.value)
         f.in_order()
-    for row, (total, *others) in enumerate(sums):
-        f.at(result, F32)[row * width] = sum((other.value for other in others), total.value)
+    for row, total in enumerate(sums):
+        f.at(result, F32)[row * width] = total.value
     return f
 
 

@@ -18,6 +18,7 @@ from trunkline.providers.cpu.kernels.integer_tile import (
 )
 from trunkline.providers.cpu.kernels.overflow import LIMIT_WORDS, QUAD, limits
 from trunkline.providers.cpu.kernels.register_tile import panel_width
+from trunkline.providers.cpu.kernels.unfold import unfold
 from trunkline.providers.cpu.lowering.packing import panels_of, unpacked
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
 from trunkline.providers.cpu.lowering.windows import (
@@ -73,7 +74,7 @@ def _unfolded(low: CpuLowering, a: View, row_rank: int) -> View:
     depth = size_of(a.shape[row_rank:])
     rows = View.new(U8, (*a.shape[:row_rank], ceil_div(depth, QUAD) * QUAD))
     within_a_row = View.new(U8, a.shape[row_rank:]).strides
-    low.compute(Term.load(a), rows.restrided(a.shape, (*rows.strides[:-1], *within_a_row)))
+    low.launch(unfold, a, rows.restrided(a.shape, (*rows.strides[:-1], *within_a_row)), row_rank)
     return rows
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count, zip_longest
 
-from trunkline.graph.dims import Dim, Expr, lower_bound, symbol
+from trunkline.graph.dims import Dim, Expr, lower_bound, symbol, symbols_in
 
 
 class ShapeError(ValueError):
@@ -24,10 +24,16 @@ class Facts:
         self.guards: set[Expr] = set()
         """Each must come out zero or positive."""
         self.equalities: set[tuple[Dim, Dim]] = set()
+        self.taken_as_positive: set[str] = set()
+        """The symbols of proofs that hold only if they are not zero."""
         self._numbers = count()
 
     def fresh(self) -> Expr:
         return symbol(next(self._numbers))
+
+    def guessed_about(self) -> set[str]:
+        """The symbols that a run must read to know that it got the right answer."""
+        return self.taken_as_positive | symbols_in(self.guards)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -47,7 +53,12 @@ def fresh() -> Expr:
 
 
 def proven_at_least(dim: Dim, least: Dim) -> bool:
-    return lower_bound(dim - least, int(_current.get().speculate)) >= 0
+    facts, slack = _current.get(), dim - least
+    if lower_bound(slack, 0) >= 0:
+        return True
+    if proven := facts.speculate and lower_bound(slack, 1) >= 0:
+        facts.taken_as_positive |= symbols_in([slack])
+    return proven
 
 
 def guess_at_least(dim: Dim, least: Dim) -> bool:

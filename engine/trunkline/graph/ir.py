@@ -171,15 +171,17 @@ class Graph:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     names: Mapping[str, Value] = field(default_factory=dict)
+    witnesses: Sequence[Value] = ()
+    """Computed even if nothing reads them, since their sizes tell a run whether the graph's guesses hold."""
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors(self.outputs, set(self.inputs))
+        return ancestors([*self.outputs, *self.witnesses], set(self.inputs))
 
     @cached_property
     def uses(self) -> Counter[Value]:
-        """How often each value is read; being an output counts."""
-        return Counter([*(value for node in self.nodes for value in node.operands), *self.outputs])
+        """How often each value is read; being an output or a witness counts."""
+        return Counter([*(value for node in self.nodes for value in node.operands), *self.outputs, *self.witnesses])
 
     def weights(self) -> set[Weight]:
         own = {value.weight for value in self.uses if value.weight}

@@ -83,6 +83,11 @@ class Builder:
         shape, dims = content.shape, tuple(content.flat)
         return self.op("Sizes", *dict.fromkeys(sources), domain=INTERNAL, dims=dims, shape=shape, dtype=np.dtype(dtype))
 
+    def witnesses(self) -> list[Value]:
+        """The values that show the sizes which the data decides and about which something was guessed."""
+        guessed = self.facts.guessed_about()
+        return [value for name, value in self._symbol_sources.items() if name in guessed]
+
     def used_once(self, value: Value) -> bool:
         """Whether absorbing `value` into its user saves computing it. A matter of speed: it stays if others need it."""
         return self._uses[value] <= 1
@@ -173,10 +178,10 @@ class Builder:
         for rule in filter(None, (definition.shape, standard.infer) if typed else ()):
             try:
                 result = rule(node)
+                types = ([result] if isinstance(result, Type) else list(result)) + [UNKNOWN] * len(node.types)
+                return tuple(self._admit(type, node) for type in types[: len(node.types)])
             except Unknown:
                 continue
-            types = [result] if isinstance(result, Type) else list(result)
-            return tuple(self._admit(type, node) for type in (types + [UNKNOWN] * len(node.types))[: len(node.types)])
         return (UNKNOWN,) * len(node.types)
 
     def _admit(self, type: Type, node: Node) -> Type:
@@ -188,7 +193,8 @@ class Builder:
                 return Type(type.dtype, None)
             for dim in dims:
                 facts.require_at_least(dim, 0, f"an output would have shape {list(dims)}")
-                facts.guess_at_least(dim, 1)  # so that only a literal 0 makes a tensor empty
+                if not is_symbol(dim):  # a run checks each symbol as it reads it
+                    facts.guess_at_least(dim, 1)  # so that only a literal 0 makes a tensor empty
             self._admitted[given] = dims
         return Type(type.dtype, dims, type.content if node.kind == f"{INTERNAL}.Sizes" else None)
 

@@ -29,9 +29,10 @@ def rewrite(graph: Graph, builder: Builder, input_types: Sequence[Type] | None =
     types = input_types or [value.type for value in graph.inputs]
     inputs = [placeholder(value.node.name, type) for value, type in zip(graph.inputs, types, strict=True)]
     became = builder.inline(graph, inputs, keep_types=input_types is None)
-    rebuilt = Graph(inputs, [became[value] for value in graph.outputs])
+    witnesses = list(dict.fromkeys([*(became[value] for value in graph.witnesses), *builder.witnesses()]))
+    rebuilt = Graph(inputs, [became[value] for value in graph.outputs], witnesses=witnesses)
     names = {name: became[value] for name, value in graph.names.items() if value in became}
-    return Graph(inputs, rebuilt.outputs, names and _cheap_to_keep(names, rebuilt))
+    return Graph(inputs, rebuilt.outputs, names and _cheap_to_keep(names, rebuilt), witnesses)
 
 
 def _cheap_to_keep(names: Mapping[str, Value], graph: Graph) -> dict[str, Value]:
@@ -67,4 +68,5 @@ def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
                 for added in ancestors([new], became):
                     copy(added)
                 became[value] = became.get(new, new)
-    return Graph(graph.inputs, [became.get(value, value) for value in graph.outputs])
+    outputs, witnesses = ([became.get(value, value) for value in kept] for kept in (graph.outputs, graph.witnesses))
+    return Graph(graph.inputs, outputs, witnesses=witnesses)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trunkline import errors
-from trunkline.graph import Graph, Node, Value
+from trunkline.graph import Graph, Node, Unknown, Value
 from trunkline.graph.facts import Facts
 from trunkline.ops.registry import find
 from trunkline.ops.sizes import SIZES
@@ -40,7 +40,7 @@ class Plan:
             inside = set(untyped)
             passed_on = (value for value in graph.outputs if value.node not in inside and not value.weight)
             self.rest = Graph(list(dict.fromkeys([*cut(graph, untyped).inputs, *passed_on])), graph.outputs)
-            graph = Graph(graph.inputs, self.rest.inputs)
+            graph = Graph(graph.inputs, self.rest.inputs, witnesses=graph.witnesses)
 
         bound: set[str] = set()
         guards = set(known.guards)
@@ -98,7 +98,11 @@ class Plan:
 
 def _steps(graph: Graph, known: Facts, settings: Settings, runner_for: Callable[..., Runner]) -> Iterator[Step]:
     for provider, part in partition(graph, settings.providers, settings.by_priority):
-        if provider and (step := provider.compile(part, known)):
+        try:
+            step = provider and provider.compile(part, known)
+        except Unknown:  # its sizes are too long to write down
+            step = None
+        if step:
             yield step
         else:
             yield from (_plain_step(node, runner_for) for node in part.nodes)

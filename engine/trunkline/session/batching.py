@@ -179,7 +179,10 @@ def _obstacles_by_output(graph: Graph, names: Sequence[str]) -> list[Mixed | Non
     rows = graph.inputs[0].shape[0]
     assert isinstance(rows, Expr)
     states = follow(graph, dict.fromkeys(graph.inputs, Along(0)), rows)
-    return [_obstacle(name, value, states) for name, value in zip(names, graph.outputs)]
+    # A guess about such a size may have shaped any output, in a way that the graph no longer shows.
+    guessed = (Mixed(f"the data decides a size at {value.node}") for value in graph.witnesses if value in states)
+    doubt = next(guessed, None)
+    return [_obstacle(name, value, states) or doubt for name, value in zip(names, graph.outputs)]
 
 
 def _obstacle(name: str, output: Value, states: Mapping[Value, State]) -> Mixed | None:

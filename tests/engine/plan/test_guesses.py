@@ -3,7 +3,7 @@ import pytest
 
 from tests.engine.graphs import Net, assert_compiles_right, plans_of, session_of
 from tests.engine.passes.encoders import POSITIONS, Encoder
-from tests.engine.support import assert_same
+from tests.engine.support import assert_matches_onnxruntime, assert_same, parse
 from trunkline.errors import InvalidArgument
 from trunkline.providers.cpu.jit import compiler
 
@@ -83,3 +83,46 @@ def test_outputs_are_the_callers_own():
         output[...] = 0
         assert_same(first[position + 1 :], expected[position + 1 :], rtol=0, atol=0)
     assert_same(session.run(None, feed), expected, rtol=0, atol=0)
+
+
+_COUNTED = "g(float[n] x) => ({}) <int64 zero = {{0}}, int64 one = {{1}}> {{ at = NonZero(x) count = Size(at) {} }}"
+_BRANCHES = "then_branch = t() => (float[n] a) { a = Neg(x) }, else_branch = e() => (float[n] b) { b = Exp(x) }"
+_BRANCHING = _COUNTED.format("float[n] y", f"some = Greater(count, zero) y = If(some) <{_BRANCHES}>")
+_SELECTIONS = [{"x": np.float32(x)} for x in ([1, 0, 2], [0, 0, 0], [0, 0, 3])]
+
+
+@pytest.mark.parametrize(
+    ("text", "feeds"),
+    [
+        (_BRANCHING, _SELECTIONS),
+        (_COUNTED.format("bool y", "y = Equal(count, zero)"), _SELECTIONS),
+        (_COUNTED.format("bool y", "y = Cast<to = 9>(count)"), _SELECTIONS),
+        (_COUNTED.format("int64 y", "y = Min(count, one)"), _SELECTIONS),
+        (
+            "g(float[n, m] x, int64[2] shape) => (float[?, ?] y) { wide = Expand(x, shape) y = Exp(wide) }",
+            [{"x": np.ones((1, 3), np.float32), "shape": np.array(shape)} for shape in ([4, 1], [1, 3], [0, 1])],
+        ),
+        (
+            """g(float[n] x, int64[1] end) => (int64[1] y) <int64[1] zero = {0}, int64[1] two = {2}>
+            { some = Slice(x, zero, end) few = Slice(some, zero, two) y = Shape(few) }""",
+            [{"x": np.ones(3, np.float32), "end": np.array([end])} for end in (3, 1, 0)],
+        ),
+    ],
+    ids=["branch", "equal", "cast", "min", "expand", "slice"],
+)
+def test_a_guess_is_checked_even_if_it_leaves_its_size_unread(text, feeds):
+    for feed in feeds:
+        assert_matches_onnxruntime(parse(text), feed)
+
+
+def test_rows_are_not_merged_on_a_guess_about_their_data():
+    assert not session_of(parse(_BRANCHING)).batching().rows_independent
+
+
+def test_sizes_too_long_to_write_down_are_left_to_the_run():
+    net = Net()
+    feed = {net.input(f"x{i}", [f"rows{i}", f"columns{i}"]): net.random(2, 3) for i in range(450)}
+    for count in (390, 450):
+        assert_matches_onnxruntime(
+            net.model(net.Neg(net.Concat(*(net.Reshape(x, [-1]) for x in list(feed)[:count]), axis=0))), feed
+        )

@@ -35,7 +35,7 @@ serve: examples ## Serve the example models
 examples: $(INSTALLED)-examples $(EXAMPLES)/digits_parity.onnx ## Train the example models into build/examples
 
 test: $(INSTALLED)-test ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-production: $(INSTALLED)-test ## Run the slow tests that use a browser or a proxy; .ci/run installs those
 	$(BIN)/python -m pytest tests/production -m slow -k 'not test_image and not test_ray' $(ARGS)

@@ -37,6 +37,7 @@ SUNK = -1e4
 """The mildest constant that exporters add to masked scores. Its exponential is zero in every float type."""
 
 _KEEP_ELEMENTS = RESHAPES | REPEATS | {"Transpose", "Slice"}
+_MAKE_SCORES = frozenset({"MatMul", "Einsum"})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -220,7 +221,23 @@ def _sinks(node: Node, sources: _Sources, padded: np.ndarray | None, attended: n
         return lift.padded is not None and _is_zero(lift.attended) and -float(lift.padded) <= SUNK
     keeps_order = node.kind == "Add" or (node.kind == "Cast" and node.output.dtype.kind == "f")
     lifted = any(not tokens.sunk and tokens.padded is not None and tokens.padded > 0 for tokens in sources.values())
-    return keeps_order and not lifted and any(tokens.sunk for tokens in sources.values())
+    sunk = {position for position, tokens in sources.items() if tokens.sunk}
+    others = [value for position, value in enumerate(node.inputs) if position not in sunk]
+    return keeps_order and bool(sunk) and not lifted and not _may_hide_keys(others)
+
+
+def _may_hide_keys(values: Sequence[Value]) -> bool:
+    """Whether these hold a second mask, such as a window. It may sink all that a query attends to, and then the
+    padding is no lower than the rest."""
+    pending, seen = list(values), set(values)
+    for value in pending:
+        if value.weight:
+            if value.dtype.kind not in "biuO" and (np.abs(value.array) >= -SUNK / 2).any():
+                return True
+        elif value.node.kind not in _MAKE_SCORES and value.type.is_tensor and value.dtype.kind not in "biu":
+            pending += [operand for operand in value.node.operands if operand not in seen]
+            seen.update(value.node.operands)
+    return False
 
 
 def _uniform(value: Value) -> np.ndarray | None:

@@ -96,9 +96,9 @@ class BatchingProof:
                 self._padding, self._paddable = _padding(specialised.graph, self._input_names, output_names)
             self._common = _obstacle_in_guards(specialised)
         self._check = Check(specialised.graph.inputs, set(), set(specialised.facts.guards))
-        if packs:
+        if packs and self._padding and not self._padding.outputs:
             self._packable = self._paddable
-        elif packs is None and self._padding:
+        elif packs is not False and self._padding:
             self._packable = _packable(specialised, self._padding, self._paddable, output_names)
 
     def batching(self, output_names: Sequence[str] | None = None) -> Batching:

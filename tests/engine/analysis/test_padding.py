@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import trunkline as rt
 from tests.engine.analysis.graphs import MASKINGS, attention, encoder, uncompiled
 from trunkline.session.padded import PaddedRuns
 
@@ -34,6 +35,11 @@ UNSAFE = {
     ),
     "a mask that is taken off again": attention(
         "@i = Sub(unit, keys) @b = Mul(@i, low) @a = Add(@s, @b) @n = Neg(@b) @m = Add(@a, @n) @p = Softmax(@m)"
+    ),
+    "a window that leaves a query only padding to see": attention(
+        """@n = Squeeze(length) @r = Range(first, @n, second) @c = Unsqueeze(@r, one) @d = Sub(@r, @c) @e = Abs(@d)
+        @f = Greater(@e, second) @v = Where(@f, lowest, nought) @a = Add(@s, @v)
+        @i = Sub(unit, keys) @b = Mul(@i, low) @m = Add(@a, @b) @p = Softmax(@m)"""
     ),
     "scores multiplied by the mask": attention("@m = Mul(@s, keys) @p = Softmax(@m)"),
     "plain mean": "@m = Mul(@x, column) @a = ReduceMean(@m, one) @y = Sub(@x, @a)",
@@ -103,6 +109,16 @@ def test_padded_runs_give_real_tokens_their_answers_even_where_masked(masking):
         (alone,) = session.run(None, {name: array[row : row + 1, :length] for name, array in feed.items()})
         np.testing.assert_allclose(merged[row, :length], alone[0], rtol=1e-5, atol=1e-5)
         assert not merged[row, length:].any()
+
+
+def test_a_packed_model_with_one_score_a_token_does_not_take_padded_runs():
+    steps = [ATTENTION, "@m = Mul(@x, column) @y = ReduceSum<keepdims=0>(@m, two)"]
+    session = rt.InferenceSession(encoder(steps))
+    assert "trunkline.PackedAttention" in {
+        node.kind for plan in session.plans() for node in plan.specialised.graph.nodes
+    }
+    padding = session.batching().padding
+    assert (padding.outputs, padding.free) == (("y",), False)
 
 
 def test_padding_is_not_free_where_the_engine_cannot_pack():

@@ -48,13 +48,13 @@ def test_pytorch_exports(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tiny-openai-gpt-eager-script", "tiny-gpt2-sdpa-dynamo", "tiny-bert-sdpa-script"])
-def test_real_tokens_keep_their_answers_after_left_padding(tmp_path, name):
+@pytest.mark.parametrize("name", [n for n in exports.MODELS if n.startswith("tiny-") and "vit" not in n])
+def test_every_token_keeps_its_answer_under_any_mask(tmp_path, name):
     report("optimize", exports.path(name), target := tmp_path / "out.onnx")
-    feed = exports.feed(name, 2)
-    feed["attention_mask"][1, :5] = 0
-    real = feed["attention_mask"] == 1
-    assert_same(*(models.in_onnxruntime(path, feed)[0][real] for path in (target, exports.path(name))), atol=2e-5)
+    feed = exports.feed(name, 4)
+    mask = feed["attention_mask"]
+    mask[1, :5] = mask[2, ::2] = mask[3] = 0
+    assert_same(*(models.in_onnxruntime(path, feed) for path in (target, exports.path(name))), atol=2e-5)
 
 
 @pytest.mark.slow
@@ -116,6 +116,21 @@ def test_attention_that_multiplies_its_scores_by_an_input_is_kept(tmp_path):
     result = report("optimize", source, tmp_path / "out.onnx")
     assert result["fused"] == {}
     assert "multiplied by a tensor" in result["notes"][0]
+
+
+@pytest.mark.parametrize("opset", [12, 18])
+@pytest.mark.parametrize(("padding_bias", "fused"), [(-3.4e38, {"MultiHeadAttention": 1}), (-1e4, {})])
+def test_scores_zeroed_by_a_causal_mask_keep_their_answers_after_left_padding(tmp_path, opset, padding_bias, fused):
+    net, causal = Net(), np.tril(np.ones((1, 1, 6, 6), np.float32))
+    x, mask = net.input("x", ["batch", 2, 6, 4]), net.input("mask", ["batch", 1, 1, 6])
+    scores = net.Add(net.Mul(net.MatMul(x, net.Transpose(x, perm=[0, 1, 3, 2])), causal), (1 - causal) * -1e4)
+    weights = net.Softmax(net.Add(scores, net.Mul(net.Sub(1.0, mask), padding_bias)), axis=3)
+    source = models.save(net, tmp_path / "in.onnx", net.MatMul(weights, x), opset=opset)
+    target = tmp_path / "out.onnx"
+    assert report("optimize", source, target)["fused"] == fused
+    masks = np.float32([[1, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1], [0, 1, 0, 1, 0, 0], [0, 0, 0, 0, 0, 0]])
+    feed = {"x": net.random(4, 2, 6, 4), "mask": masks[:, None, None]}
+    assert_same(*(models.in_onnxruntime(path, feed) for path in (target, source)), atol=1e-5)
 
 
 def test_batch_norms_are_folded(tmp_path):

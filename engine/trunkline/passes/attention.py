@@ -10,7 +10,7 @@ from trunkline.passes.rewrite import Rules
 from trunkline.passes.views import reshape, unexpanded
 
 RULES = Rules()
-_SWALLOWS_ANY_SCORE = -1e30
+SWALLOWS_ANY_SCORE = -1e30
 _LONGEST_CHAIN = 8
 
 
@@ -106,6 +106,6 @@ def _selected(g: Builder, inner: _Scores, node: Node, position: int, fill: Value
         return g.op("Where", unexpanded(node.input(0)), *((kept, masked) if position == 1 else (masked, kept)))
 
     inner = inner._replace(bias=where(inner.bias, 0, fill))
-    if (scalar_of(fill) or 0) <= _SWALLOWS_ANY_SCORE:
+    if (scalar_of(fill) or 0) <= SWALLOWS_ANY_SCORE:
         return inner
     return inner._replace(factor=where(inner.factor, 1, g.constant(0, fill.dtype)))

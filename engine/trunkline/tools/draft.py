@@ -23,6 +23,8 @@ from trunkline.session.loading import canonical_model
 from trunkline.session.options import SessionOptions
 
 CONTRIB = "com.microsoft"
+AXES_ARE_INPUTS = 18
+"""From this opset on, for reductions."""
 LARGEST_SINGLE_FILE = 2**31 - 2**24
 _LARGEST_INLINE_BYTES = 1024
 _DATA_ALIGNMENT = 4096

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import permutations
 
 import numpy as np
+from onnx import TensorProto
 
 from trunkline.graph import Graph, Node, Value
 from trunkline.graph.ir import ancestors
@@ -13,13 +15,15 @@ from trunkline.ops.fused import ATTENTION
 from trunkline.ops.reshaping import permutation
 from trunkline.ops.sizes import SIZES
 from trunkline.passes import attention, views
+from trunkline.passes.algebra import scalar_of
+from trunkline.passes.attention import SWALLOWS_ANY_SCORE
 from trunkline.passes.pipeline import Specialised
 from trunkline.passes.rewrite import rewrite
 from trunkline.passes.views import reshape
 from trunkline.plan import Program, Settings
 from trunkline.plan.plan import Plan
 from trunkline.providers import Run
-from trunkline.tools.draft import CONTRIB, Draft, kind_of
+from trunkline.tools.draft import AXES_ARE_INPUTS, CONTRIB, Draft, kind_of
 from trunkline.tools.folding import fold_batch_norms, fold_constants
 from trunkline.tools.recognise import Gelu, Norm, recognise
 from trunkline.tools.samples import Feed
@@ -94,11 +98,9 @@ def _attention(speller: Speller, g: Builder, node: Node, result: Value, evaluate
         raise Decline("it is not in float32 with heads of a fixed size")
     if not isinstance(heads, int) or any(x.shape[:2] != (batch, heads) for x in (query, key, value)):
         raise Decline("its queries, keys and values do not have the same heads")
-    if factor:
-        _require_redundant(factor, bias, evaluate)
-        note = "scores were multiplied by a mask: a query that can see only padding may now get another answer"
-        speller.draft.notes += [note] * (note not in speller.draft.notes)
     inputs = [speller.name(_merged_heads(g, x)) for x in (query, key, value)]
+    if factor and (padded_bias := _require_redundant(factor, bias, evaluate)):
+        inputs[0] = speller.patch.op("Mul", inputs[0], _sees_a_key(speller, padded_bias))
     if bias:
         mask = speller.name(bias)
         if bias.shape[2:] != (length, key.shape[2]):
@@ -135,15 +137,48 @@ def _view_as(speller: Speller, merged: str, split: tuple, chain: list[Node]) -> 
             y = patch.op("Reshape", y, np.array(s) if isinstance(s := speller.sizes(node.output.shape), list) else s)
 
 
-def _require_redundant(factor: Value, bias: Value | None, evaluate: _Evaluate) -> None:
-    """Older GPT code zeroes the scores of later keys and also adds -10000 to them, which hides them by itself."""
-    nodes = ancestors([factor])
-    reads_data = any(value.made_by("Input") for node in nodes if node.kind != SIZES for value in node.operands)
-    if bias is None or reads_data or factor.made_by("Input"):
+def _require_redundant(factor: Value, bias: Value | None, evaluate: _Evaluate) -> Value | None:
+    """Older GPT code zeroes the scores of later keys and also adds -10000 to them, which hides them by itself.
+
+    That fails for a query whose other keys are all padding: it attends to the later keys, by their zeroed scores.
+    Returns the bias if there can be such a query. Zeroing that query gives the same, provided that the padding's bias
+    swallows any score.
+    """
+    terms = bias.node.operands if bias and bias.made_by("Add") and _reads_data(bias) else [bias] if bias else []
+    fixed, padding = ([term for term in terms if _reads_data(term) == reads] for reads in (False, True))
+    if len(fixed) != 1 or _reads_data(factor):
         raise Decline("its scores are multiplied by a tensor")
-    for factors, biases in evaluate([factor, bias]):
-        if not ((factors == 1) | ((factors == 0) & (biases <= _HIDES_A_KEY))).all():
+    for factors, biases in evaluate([factor, *fixed]):
+        visible = (factors == 1) & (biases == 0)
+        if not ((visible | ((factors == 0) & (biases <= _HIDES_A_KEY))).all() and visible.any(axis=-1).all()):
             raise Decline("its scores are multiplied by a tensor")
+    if padding and not (bias and bias.shape[1] == 1 and _is_zero_or_swallows(padding[0])):
+        raise Decline("its scores are multiplied by a mask, which matters to a query that can see only padding")
+    return bias if padding else None
+
+
+def _reads_data(value: Value) -> bool:
+    operands = (operand for node in ancestors([value]) if node.kind != SIZES for operand in node.operands)
+    return any(each.made_by("Input") for each in (value, *operands))
+
+
+def _is_zero_or_swallows(bias: Value) -> bool:
+    """Whether it is `(1 - mask) * lowest`."""
+    return bool(bias.made_by("Mul")) and any(
+        hidden.made_by("Sub") and scalar_of(hidden.node.input(0)) == 1 and (scalar_of(low) or 0) <= SWALLOWS_ANY_SCORE
+        for hidden, low in permutations(bias.node.operands)
+    )
+
+
+def _sees_a_key(speller: Speller, bias: Value) -> str:
+    """[batch, query, 1]: 0 where the bias hides every key, and otherwise 1."""
+    name, opset = speller.name(bias), speller.draft.opset
+    if opset >= AXES_ARE_INPUTS:
+        highest = speller.once("ReduceMax", name, [3], keepdims=0)
+    else:
+        highest = speller.once("ReduceMax", name, axes=[3], keepdims=0)
+    sees = speller.once("Greater", highest, speller.number(_HIDES_A_KEY / 2))
+    return speller.once("Transpose", speller.once("Cast", sees, to=TensorProto.FLOAT), perm=[0, 2, 1])
 
 
 def _evaluate(whole: Specialised, feeds: Sequence[Feed], values: list[Value]) -> Iterator[Sequence[np.ndarray]]:

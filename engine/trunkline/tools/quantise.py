@@ -13,11 +13,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trunkline.errors import InvalidArgument
-from trunkline.tools.draft import CONTRIB, Draft, Patch, attributes, kind_of
+from trunkline.tools.draft import AXES_ARE_INPUTS, CONTRIB, Draft, Patch, attributes, kind_of
 from trunkline.tools.folding import fold_constants
 
 _LEAST_OPSET = 11
-_AXES_ARE_INPUTS = 18
 _SMALLEST_TABLE = 1 << 16
 _TINY = np.float32(1e-30)
 
@@ -129,7 +128,7 @@ class _Dynamic:
     def _by_row(self, patch: Patch, x: str) -> tuple[str, str, str]:
         """An outlier then coarsens only its own row, and no row depends on another, so requests can be batched."""
         magnitudes, zero_point = patch.op("Abs", x), self._draft.constant(np.uint8(128))
-        if self._draft.opset >= _AXES_ARE_INPUTS:
+        if self._draft.opset >= AXES_ARE_INPUTS:
             largest = patch.op("ReduceMax", magnitudes, np.array([-1]))
         else:
             largest = patch.op("ReduceMax", magnitudes, axes=[-1])

@@ -69,6 +69,10 @@ class Speller:
             self._pending[key] = self.patch.op(op, *operands, **attrs)
         return self._written.get(key) or self._pending[key]
 
+    def number(self, number: float) -> str:
+        key = ("number", number)
+        return self._written.get(key) or self._written.setdefault(key, self.draft.constant(np.float32(number)))
+
     def name(self, value: Value) -> str:
         if self.is_named(value) and self.place_of(value) < self._place:
             return self._names[value]

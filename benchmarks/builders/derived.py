@@ -40,6 +40,9 @@ def quantise_dynamically(target: Path, source: str, sparing: tuple[str, ...] = (
     """`sparing` holds prefixes of the names of nodes that stay as they are."""
     model = onnx.load(models.path(source))
     spared = [node.name for node in model.graph.node if node.name.startswith(sparing)]
+    # The quantiser stops at filters that the graph computes, as it does under weight normalisation.
+    stored = {tensor.name for tensor in model.graph.initializer}
+    spared += [node.name for node in model.graph.node if node.op_type == "Conv" and node.input[1] not in stored]
     quantization.quantize_dynamic(model, target, nodes_to_exclude=spared)
 
 

@@ -147,6 +147,7 @@ for _name in PRETRAINED:
     _add_variant("int8", "quantise_dynamically", _name, sparing=("/enc_p/", "/dp/") if _name == "piper" else ())
 for _name in exports("family0", "gpt2"):
     _add_variant("fp16", "halve", _name)
+for _name in [*exports("family0"), "gpt2-script"]:  # the other GPT-2 has no MatMul by a stored weight
     _add_variant("int4", "quantise_blockwise", _name)
 for _name in exports("family0"):
     _add_variant("qdq", "quantise_statically", _name, form="QDQ")

@@ -193,8 +193,9 @@ class Builder:
                 return Type(type.dtype, None)
             for dim in dims:
                 facts.require_at_least(dim, 0, f"an output would have shape {list(dims)}")
-                if not is_symbol(dim):  # a run checks each symbol as it reads it
-                    facts.guess_at_least(dim, 1)  # so that only a literal 0 makes a tensor empty
+            if self.facts.speculate:  # kernels rely on this: only a literal 0 makes a tensor empty
+                # A run checks each symbol as it reads it. A size that cannot be positive, such as 1 - n, is 0.
+                dims = tuple(dim if is_symbol(dim) or facts.guess_at_least(dim, 1) else 0 for dim in dims)
             self._admitted[given] = dims
         return Type(type.dtype, dims, type.content if node.kind == f"{INTERNAL}.Sizes" else None)
 

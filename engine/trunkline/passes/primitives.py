@@ -1,5 +1,7 @@
 """Spells out, in the few operators that fuse, those that were kept whole for the sake of patterns."""
 
+from functools import partial, reduce
+
 import numpy as np
 
 from trunkline.graph import Node, Value
@@ -34,6 +36,12 @@ def keep_reduced_axes(g: Builder, node: Node) -> Value | None:
     if node.attrs["keepdims"]:
         return None
     return g.op("Squeeze", g.op(node.op, node.input(0), list(axes)), list(axes))
+
+
+@RULES.on("Max", "Min")
+def two_at_a_time(g: Builder, node: Node) -> Value | None:
+    """A group is limited by its nodes, so one node must not bring it any number of operands."""
+    return reduce(partial(g.op, node.op), node.operands) if len(node.operands) > 2 else None
 
 
 def has_arg_expansion(node: Node) -> bool:

@@ -55,3 +55,10 @@ def test_coordinates_that_transpose_or_take_a_diagonal_stay_a_gather(shapes, is_
     coordinates = [net.Expand(net.Reshape(count, np.where(np.equal(shape, 3), -1, 1)), grid) for shape in shapes]
     model = net.model(net.GatherND(x, net.Concat(*coordinates, axis=2)))
     assert ("GatherND" not in planned_ops(assert_compiles_right(model, {"x": net.random(3, 3)}))) == is_view
+
+
+def test_a_maximum_of_very_many_operands_is_spread_over_kernels():
+    x = (net := Net()).input("x", ["n"])
+    model = net.model(net.Max(x, *(net.random(4) for _ in range(200))))
+    launches = launches_of(assert_compiles_right(model, {"x": net.random(4) + 2}))
+    assert len(launches) > 1

@@ -126,3 +126,10 @@ def test_sizes_too_long_to_write_down_are_left_to_the_run():
         assert_matches_onnxruntime(
             net.model(net.Neg(net.Concat(*(net.Reshape(x, [-1]) for x in list(feed)[:count]), axis=0))), feed
         )
+
+
+def test_a_size_that_can_only_be_zero_reaches_no_kernel():
+    x = (net := Net()).input("x", ["n"])
+    model = net.model(net.Neg(net.Range(net.Size(x), np.int64(1), np.int64(1))))
+    for size in (1, 0, 2):
+        assert_matches_onnxruntime(model, {"x": net.random(size)})

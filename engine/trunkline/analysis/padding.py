@@ -222,7 +222,7 @@ def _sinks(node: Node, sources: _Sources, padded: np.ndarray | None, attended: n
     keeps_order = node.kind == "Add" or (node.kind == "Cast" and node.output.dtype.kind == "f")
     lifted = any(not tokens.sunk and tokens.padded is not None and tokens.padded > 0 for tokens in sources.values())
     sunk = {position for position, tokens in sources.items() if tokens.sunk}
-    others = [value for position, value in enumerate(node.inputs) if position not in sunk]
+    others = [value for position, value in enumerate(node.inputs) if value and position not in sunk]
     return keeps_order and bool(sunk) and not lifted and not _may_hide_keys(others)
 
 

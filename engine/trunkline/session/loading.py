@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
+import onnx
+
 from trunkline import errors
 from trunkline.errors import InvalidArgument
 from trunkline.graph import Graph, Node
@@ -70,6 +72,8 @@ def _require_operators(graph: Graph) -> None:
 
 
 def _supported(node: Node) -> bool:
+    if not node.domain and (node.version or 0) > onnx.defs.onnx_opset_version():
+        return False  # an opset yet to come may give the operator another meaning
     return node.domain != INTERNAL and (find(node) is not None or standard.has_function(node))
 
 

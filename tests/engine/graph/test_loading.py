@@ -234,3 +234,10 @@ def test_a_supplied_initializer_reaches_subgraphs_and_replaces_missing_external_
 def test_a_supplied_initializer_must_have_the_models_type(array):
     with pytest.raises(errors.InvalidArgument, match=r"'w' is float32\[128, 128\] in the model"):
         rt.InferenceSession(model(PRODUCT, {"w": W}).SerializeToString(), supplying(w=array))
+
+
+def test_an_opset_yet_to_come_is_refused():
+    opset = onnx.defs.onnx_opset_version() + 1
+    text = f'<ir_version: 10, opset_import: ["": {opset}]> g (float[2] x) => (float[2] y) {{ y = Relu(x) }}'
+    with pytest.raises(rt.errors.NotImplemented, match=rf"Relu \(opset {opset}\)"):
+        rt.InferenceSession(onnx.parser.parse_model(text).SerializeToString())

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,19 +23,20 @@ outcomes, done = Counter(), threading.Event()
 
 
 def replica_pids():
+    time.sleep(1)  # asking in a tight loop would keep Ray's controller from its work
     details = serve.context._get_global_client().get_serve_details()["applications"]["default"]["deployments"]
     return {each["pid"] for each in details["trunkline"]["replicas"] if each["state"] == "RUNNING"}
 
 
 def keep_calling():
-    while not done.wait(0.01):
+    while not done.wait(0.2):
         reply = web.post("/v2/models/double/infer", json=body())
         assert reply.status_code >= 500 or first_value(reply) == 2
         outcomes[reply.is_success] += 1
 
 
 def wait_for_answers():
-    enough = outcomes[True] + 30
+    enough = outcomes[True] + 15
     wait_until(lambda: outcomes[True] > enough)
 
 

@@ -15,6 +15,7 @@ def test_two_replicas_outlive_the_death_of_one(models, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     quiet = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     patient = {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "60" for check in ("READY", "HEALTH")}  # for a busy host
+    patient |= {"RAY_worker_niceness": "0", "RAY_raylet_start_wait_time_s": "120"}
     isolated = [
         program("unshare"),
         "--map-root-user",

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 
 from trunkline.ops import limits
+from trunkline.providers.cpu.pool import POOL
 from trunkline_server.repository.model import ServedModel
 from trunkline_server.settings import memory_limit
 
@@ -34,6 +35,7 @@ def resident_bytes(models: Iterable[ServedModel]) -> int:
 
 def return_freed_memory() -> None:
     gc.collect()
+    POOL.release_idle_memory()  # its buffers may have the size of a model that is gone
     # glibc keeps freed blocks for reuse, which would leave the process as large as its largest load.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -65,7 +65,7 @@ def _start(name: str, options: Mapping[str, str]) -> Provider:
 def _installed(name: str) -> type[Provider]:
     kind: type[Provider] = pkgutil.resolve_name(_BUILT_IN.get(name) or _locations()[name])
     if missing := [module for module in kind.requires if find_spec(module) is None]:
-        advice = f" (pip install 'trunkline[{kind.extra}]')" if kind.extra else ""
+        advice = f" (pip install '.[{kind.extra}]')" if kind.extra else ""
         raise Fail(f"the package {missing[0]} is not installed{advice}")
     return kind
 

@@ -28,7 +28,7 @@ def _load(name: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except pathfinder.DynamicLibNotFoundError:
-        raise Fail(f"the library {name} is not installed (pip install 'trunkline[cuda]')") from None
+        raise Fail(f"the library {name} is not installed (pip install '.[cuda]')") from None
 
 
 class Blas:
@@ -73,7 +73,7 @@ class Dnn:
             import cudnn
         except ImportError:
             raise Fail(
-                "convolutions need nvidia-cudnn-frontend (pip install 'trunkline[cuda]'), "
+                "convolutions need nvidia-cudnn-frontend (pip install '.[cuda]'), "
                 "unless cudnn_conv_algo_search is DEFAULT"
             ) from None
         self._cudnn, self._handle = cudnn, cudnn.create_handle()

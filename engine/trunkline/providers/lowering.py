@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trunkline.analysis.axes import RESHAPES
 from trunkline.graph import Dim, Graph, Node, Value
 from trunkline.ops.reshaping import permutation
 from trunkline.ops.slicing import slice_ranges
@@ -13,8 +14,6 @@ from trunkline.ops.windows import window_of
 from trunkline.passes.fusion import Group
 from trunkline.providers.strided import Buffer, View
 from trunkline.providers.terms import Term, expression
-
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class Frame(NamedTuple):

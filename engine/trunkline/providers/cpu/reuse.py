@@ -55,7 +55,7 @@ class _Outline:
             buffer = item.buffer
             position = self.buffers.setdefault(buffer, _Position(len(self.buffers)))
             return position, buffer.nbytes, buffer.weight is None, item.dtype, item.shape, item.strides, item.offset
-        if isinstance(item, tuple | list | range | set | frozenset | range):
+        if isinstance(item, tuple | list | range | set | frozenset):
             return type(item), *map(self.of, item)
         if item is None or isinstance(item, int | float | str | np.generic):
             return repr(item)  # `==` would not tell 0.0 from -0.0, or 1 from True

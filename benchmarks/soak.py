@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -113,8 +114,13 @@ class Traffic:
 
     async def _judge(self, kind: Callable[[Case], Awaitable[None]], case: Case) -> None:
         try:
-            await asyncio.wait_for(kind(case), PATIENCE_SECONDS)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await kind(case)
             self.outcomes[kind.__name__] += 1
+        except TimeoutError as error:
+            # Where it waited tells a request that was never answered from a reply that stalled.
+            frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+            self.faults[f"{kind.__name__} to {case.model}: lost in {[frame.name for frame in frames[-4:]]}"] += 1
         except Exception as error:
             self.faults[f"{kind.__name__} to {case.model}: {type(error).__name__}: {error}"[:200]] += 1
 

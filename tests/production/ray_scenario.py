@@ -52,6 +52,7 @@ with ThreadPoolExecutor(CALLERS) as threads:
         victim, survivor = replica_pids()
         assert psutil.Process() in psutil.Process(victim).parents() and not outcomes[False]
         os.kill(victim, signal.SIGKILL)
+        print("killed a replica", flush=True)
         wait_for_answers()
         wait_until(lambda: len(replica_pids() - {victim}) == 2)
         wait_for_answers()
@@ -61,5 +62,5 @@ for caller in callers:
     caller.result()
 assert survivor in replica_pids()
 assert outcomes[False] <= CALLERS, "only requests that were inside the killed replica may fail"
-print(f"{outcomes[True]} answered, {outcomes[False]} failed")
+print(f"{outcomes[True]} answered, {outcomes[False]} failed", flush=True)
 serve.shutdown()

@@ -65,7 +65,7 @@ def _overview(core: Core) -> dict[str, Any]:
         "live": core.live(),
         "ready": core.ready(),
         "draining": repository.draining,
-        "models": [entry | served.get((entry["name"], entry.get("version")), {}) for entry in core.index(False)],
+        "models": [entry | served.get((entry["name"], entry.get("version", "")), {}) for entry in core.index(False)],
         "weights": [{"models": members, "bytes": size} for members, size in sharing.groups.most_common()],
         "latency_bounds": SECONDS_BOUNDS,
     }

@@ -3,6 +3,9 @@
 The thread that calls in leads the job: it opens one step at a time by raising `limit`, and works on it too. Any thread
 takes a tile by advancing `next` with compare-and-swap. Both counters only ever grow and jobs are never freed, so a
 worker that was descheduled at any point can do no harm, and nobody waits for a worker that holds no tile.
+
+Which tile it takes comes second: the next of its own range, or else of another's. So from step to step a thread mostly
+keeps the same rows, which are still in its cache.
 """
 
 import time
@@ -32,7 +35,7 @@ class Job(IntEnum):
     """What different threads write lies on different pairs of cache lines."""
 
     NEXT = 0
-    LIMIT, FIRST, FUNCTION, ARGUMENTS, HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA = range(16, 26)
+    LIMIT, RANGES, FUNCTION, ARGUMENTS, HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA = range(16, 26)
     FLOAT_MODE, SPINS, FLAG, CLOSED_AT = range(26, 30)
     DONE = 32
     ERROR, STEP, TILE, BOARD, INDEX = range(48, 53)
@@ -48,7 +51,13 @@ class Table(IntEnum):
 
 
 class Entry(IntEnum):
-    FUNCTION, TILES, ARGUMENTS, WORDS = range(4)
+    FUNCTION, TILES, ARGUMENTS, IN_ORDER, WORDS = range(5)
+
+
+class Range(IntEnum):
+    """The last words of each thread's scratch memory: the tiles of the open step that are its to take first."""
+
+    NEXT, END = -2, -1
 
 
 class Outcome(IntEnum):
@@ -66,12 +75,16 @@ def leader(target: Target) -> Function:
         entry = table + Table.HEADER_WORDS + table[Table.SLOTS] + step * Entry.WORDS
         function, tiles, arguments = entry[Entry.FUNCTION], entry[Entry.TILES], table + entry[Entry.ARGUMENTS]
         _mark(f, board, table, step, tile.value)
-        with f.when((job[Job.HELPERS] > 0) & (tiles - tile.value > 1) & flag.atomic_load().equals(0)):
-            job[Job.FUNCTION], job[Job.ARGUMENTS] = function, arguments.address()
-            tile.value = _share(f, job, board, flag, tile.value, tiles)
+        shared = (job[Job.HELPERS] > 0) & (tiles > 1)
         with f.while_(lambda: (tile.value < tiles) & flag.atomic_load().equals(0) & job[Job.ERROR].equals(0)):
-            job[Job.ERROR] = f.call(function, arguments, job[Job.ARENA], tile.value, job[Job.SCRATCH])
-            tile.value += 1
+            with f.when(shared):
+                job[Job.FUNCTION], job[Job.ARGUMENTS] = function, arguments.address()
+                with f.when(tile.value.equals(0)):
+                    _divide(f, job, tiles, entry[Entry.IN_ORDER].differs(0))
+                tile.value = _share(f, job, board, flag, tile.value, tiles)
+            with f.when(~shared):
+                job[Job.ERROR] = f.call(function, arguments, job[Job.ARENA], tile.value, job[Job.SCRATCH])
+                tile.value += 1
         failed = job[Job.ERROR].differs(0)
         with f.when(failed | (tile.value < tiles)):
             job[Job.STEP], job[Job.TILE] = step, tile.value
@@ -117,11 +130,33 @@ def _set_up(f: Function, job: Pointer, board: Pointer, table: Pointer, arrays: P
     )
 
 
-def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, first_tile: Val, tiles: Val) -> Val:
-    """Runs a step with the workers. Returns the first tile that nobody ran, which is `tiles` unless interrupted."""
-    first = job[Job.LIMIT] - first_tile
+def _range(f: Function, job: Pointer, participant: Val) -> Pointer:
+    return f.at(job[Job.SCRATCH] + (participant + 1) * job[Job.SCRATCH_BYTES], I64)
+
+
+def _divide(f: Function, job: Pointer, tiles: Val, in_order: Val) -> None:
+    job[Job.RANGES] = ranges = in_order.select(1, job[Job.HELPERS] + 1)
+    with f.loop(0, ranges) as index:
+        own = _range(f, job, index)
+        own[Range.NEXT], own[Range.END] = index * tiles // ranges, (index + 1) * tiles // ranges
+
+
+def _pick(f: Function, job: Pointer, participant: Val) -> Val:
+    """There are as many tiles as tickets, so the holder of a ticket finds one."""
+    index, tile = f.variable((participant < job[Job.RANGES]).select(participant, 0)), f.variable(-1)
+    with f.while_(lambda: tile.value < 0):
+        tiles = _range(f, job, index.value)
+        taken = (tiles + Range.NEXT).atomic("add", 1)
+        tile.value = (taken < tiles[Range.END]).select(taken, -1)
+        index.value = (index.value + 1 < job[Job.RANGES]).select(index.value + 1, 0)
+    return tile.value
+
+
+def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, done: Val, tiles: Val) -> Val:
+    """Runs a step with the workers. Returns how many of its tiles are then done: all, unless interrupted."""
+    first = job[Job.LIMIT] - done
     limit = first + tiles
-    job[Job.FIRST], job[Job.FLAG], job[Job.CLOSED_AT] = first, flag.address(), limit
+    job[Job.FLAG], job[Job.CLOSED_AT] = flag.address(), limit
     (job + Job.LIMIT).atomic("xchg", limit)
     with f.loop(0, job[Job.HELPERS].at_most(tiles - 1)) as helper:
         worker = _helper(job, board, helper)
@@ -149,7 +184,7 @@ def _try_tile(f: Function, job: Pointer, ticket: Val, participant: Val) -> None:
         with f.when(participant.differs(0)):
             write_mode(f, job[Job.FLOAT_MODE])
         scratch = job[Job.SCRATCH] + participant * job[Job.SCRATCH_BYTES]
-        error = f.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.ARENA], ticket - job[Job.FIRST], scratch)
+        error = f.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.ARENA], _pick(f, job, participant), scratch)
         with f.when(error.differs(0)):
             job[Job.ERROR] = error
         # Whoever sees the flag closes the step, since the leader may be the very thread that lost its core.

@@ -38,6 +38,8 @@ class Kernel(Function):
         self.tilings: dict[Tiling, tuple[Dim, ...]] = {}
         self.arguments: list[Dim | Buffer] = []
         self.tiles: Dim = 1
+        self.in_order = False
+        """Whether a tile may count on all earlier ones having been started."""
         self.scratch_bytes: Dim = 0
         self.explain: Callable[[int, Sizes], str] = lambda value, _: str(value)
         """What it means when a tile calls `leave` with this value, which is not 0, in a run of these sizes."""

@@ -24,6 +24,8 @@ from trunkline.weights.memory import ALIGNMENT
 _MOST_TABLES = 64
 _TILES_WORTH_THE_GIL = 8
 _PAGE = 4096
+_RANGE_BYTES = 2 * ALIGNMENT
+"""Keeps a thread's `Range` off the cache lines of its scratch memory."""
 _SPINS_A_MICROSECOND = 40
 
 
@@ -35,6 +37,7 @@ class Launch(NamedTuple):
     arguments: list[Dim | Buffer]
     explain: Callable[[int, Sizes], str]
     tilings: dict[Tiling, tuple[Dim, ...]]
+    in_order: bool
 
 
 class _Binding(NamedTuple):
@@ -77,7 +80,7 @@ class Segment(Step):
         self._first_entry = Table.HEADER_WORDS + len(slots)
         for position, launch in enumerate(launches):
             entry = self._first_entry + Entry.WORDS * position
-            words[entry : entry + Entry.WORDS] = launch.address, launch.tiles, len(words)
+            words[entry : entry + Entry.WORDS] = launch.address, launch.tiles, len(words), int(launch.in_order)
             words += (bases[each.weight or each] if isinstance(each, Buffer) else each for each in launch.arguments)
         self._compile_sizes(words, [{buffer.nbytes for buffer in slot} for slot in slots])
         self._bindings: Bounded[Any, _Binding] = Bounded(_MOST_TABLES)
@@ -157,7 +160,10 @@ class Segment(Step):
         table = self._template.copy()
         table[self._positions] = np.array(self._varying(sizes), np.int64)[self._sources]
         tiles = table[self._first_entry + Entry.TILES :: Entry.WORDS][: len(self.launches)].tolist()
-        helpers, scratch = min(threads, max(tiles), MOST_WORKERS + 1) - 1, _aligned(max(self._scratch_sizes(sizes)))
+        helpers, scratch = (
+            min(threads, max(tiles), MOST_WORKERS + 1) - 1,
+            _aligned(max(self._scratch_sizes(sizes)) + _RANGE_BYTES),
+        )
         table[Table.HELPERS : self._first_entry] = helpers, offsets[-1], scratch, *offsets[:-1]
         table[[Table.SPINS, Table.SPINS_AFTER]] = [duration * _SPINS_A_MICROSECOND for duration in run.spinning]
         # Taking the GIL back can take longer than a few tiles do.

@@ -41,8 +41,8 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     depth = size_of(a.shape[out.rank - 1 :]) // per_step
     line_bytes = width * panels.dtype.itemsize
     line_bytes = line_bytes * lines // depth if isinstance(depth, int) and isinstance(lines, int) else line_bytes
-    row_block, row_blocks, panel_block, panel_blocks, threads = k.tiling(
-        _tiling, 5, batches, rows, panel_count, depth, line_bytes, int(a.dtype == U8)
+    row_block, row_blocks, panel_block, panel_blocks = k.tiling(
+        _tiling, 4, batches, rows, panel_count, depth, line_bytes, int(a.dtype == U8)
     )
     k.tiles = batches * row_blocks * panel_blocks
 
@@ -84,12 +84,7 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + strips - 1) // strips
     strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run.size // per_step) // UNROLL)
     with k.loop(first_panel, last_panel) as panel:
-        # After its last panel, a thread most likely gets the tile that lies one round of all threads ahead.
-        ahead = (
-            (panel + 1)
-            .equals(last_panel)
-            .select((panel_index + k.size(threads)) % k.size(panel_blocks) * k.size(panel_block), panel + 1)
-        )
+        ahead = (panel + 1).equals(k.size(panel_count)).select(0, panel + 1)  # a thread mostly takes tiles in a row
         first_column = panel * width
         with k.loop(0, strips) as strip:
             top = strip * ROWS
@@ -112,7 +107,7 @@ def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Poin
 def _tiling(
     threads: int, batches: int, rows: int, panels: int, depth: int, line_bytes: int, prepares_rows: int
 ) -> tuple[int, ...]:
-    """(rows in a block, such blocks, panels in a block, such blocks, threads). A block of rows stays in L2."""
+    """(rows in a block, such blocks, panels in a block, such blocks). A block of rows stays in L2."""
     row_cost = depth + 16  # a register tile's row takes about a cycle for each step of depth
     per_tile, _ = blocks(threads, batches * rows * panels, row_cost)
     most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _FEWEST_ROWS), _MOST_ROWS)
@@ -122,7 +117,7 @@ def _tiling(
         most_rows = min(max(per_tile // panels, 3 * ROWS), most_rows)
     row_block = -(-rows // (-(-rows // most_rows) * ROWS)) * ROWS
     panel_block = -(-panels // -(-panels // max(per_tile // min(row_block, rows), 1)))
-    return row_block, -(-rows // row_block), panel_block, -(-panels // panel_block), threads
+    return row_block, -(-rows // row_block), panel_block, -(-panels // panel_block)
 
 
 def pack(k: Kernel, b: View, panels: View) -> None:

@@ -106,24 +106,33 @@ class Planner:
 
     def _plan_level(self, level: Level, free: int, chosen: set[Batch], plan: Plan) -> int:
         """Choose the level's batches, and return the threads left for less urgent ones."""
-        flows = self._ranked(level)
+        flows, available = self._ranked(level), free
         # Inline runs use the event loop's thread, so they need not wait for the peers that hold the pool's.
         flows = [flow for flow in flows if not self._start_inline(flow, chosen, plan)]
         for flow in flows:
             for batch in flow.batches:
                 if batch.running and self._now - batch.resumed < QUANTUM:
                     free -= self._keep(batch, free, chosen)
+        draining = False
         for flow in flows:
             for batch in flow.batches:
-                free -= self._keep(batch, free, chosen)
-            while flow.jobs and chosen.issuperset(flow.batches):
+                if batch.running or not draining:
+                    free -= self._keep(batch, free, chosen)
+            while not draining and flow.jobs and chosen.issuperset(flow.batches):
                 threads = self._threads_for_new(flow, free)
                 if not threads:
                     break
                 free -= threads
                 flow.skip_hopeless(self._now, self.threads)
                 self._start(flow, threads, flow.profile.cost.batch_bytes, chosen, plan)
+            # Narrow batches that took each other's place would keep a wide one out for ever, so none more begins.
+            draining = draining or self._waits_for_peers(flow, available, chosen)
         return free
+
+    def _waits_for_peers(self, flow: Flow, available: int, chosen: set[Batch]) -> bool:
+        if not chosen.isdisjoint(flow.batches):
+            return False
+        return flow.batches[0].threads <= available if flow.batches else bool(self._threads_for_new(flow, available))
 
     @staticmethod
     def _ranked(level: Level) -> list[Flow]:

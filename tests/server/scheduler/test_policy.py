@@ -95,6 +95,14 @@ def test_models_of_a_level_share_time_equally_whatever_their_requests_cost_or_de
     assert [compute[model, 5] for model in (heavy, light, timed)] == pytest.approx([4] * 3, abs=4 * FAIRNESS_SLACK)
 
 
+def test_a_stream_of_narrow_runs_does_not_shut_out_a_run_that_needs_every_thread():
+    narrow = [Model(cost, batched=False).warmed() for cost in (0.0007, 0.00093)]
+    stream = [Request(model, 0.0005 * index) for index in range(4000) for model in narrow]
+    wide = Request(Model(0.1, batched=False).warmed(), 0.1003)
+    Simulation(max_queued_seconds=99).run([wide, *stream], until=2)
+    assert wide.outcome == "answered" and wide.latency < 0.3
+
+
 def test_a_short_request_does_not_wait_out_a_long_run_of_its_own_level():
     long, short = Request(Model(10.0, batched=False), 0), Request(Model(0.004).warmed(), 1.0)
     Simulation().run([long, short])

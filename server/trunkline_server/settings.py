@@ -56,7 +56,7 @@ class ServerSettings(BaseModel):
     )
     strict_readiness: bool = Field(True, description="Be ready only once every start-up model is loaded and warm.")
     exit_on_error: bool = Field(False, description="Exit if a start-up model fails to load.")
-    providers: list[str] = Field([], description="Execution providers, best first. Default: CUDA if usable, then CPU.")
+    providers: list[str] = Field([], description="Execution providers, best first. Default: the CPU.")
     operator_modules: list[str] = Field([], description="Installed Python modules that register custom operators.")
     storage_options: dict[str, Any] = Field({}, description="fsspec options for a remote repository, as JSON.")
     download_dir: Path = Field(default_factory=_default_download_dir, description="Where S3 and GCS files are kept.")

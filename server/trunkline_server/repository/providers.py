@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import trunkline as rt
 from trunkline.errors import Fail
 from trunkline.session.providers import start
 from trunkline_server.repository.config import ModelConfig
@@ -24,12 +23,8 @@ def why_no_gpu() -> str:
 def provider_requests(
     config: ModelConfig, default: Sequence[str], notes: list[str]
 ) -> list[tuple[str, dict[str, Any]]]:
-    """A provider that is named and cannot start fails the load. Only the default adapts to the machine."""
-    names = config.providers or default
-    if not names:
-        names = [CPU] if why_no_gpu() else [CUDA, CPU]
-        if why_no_gpu() and CUDA in rt.get_available_providers():
-            notes.append(f"the model runs on the CPU, since {why_no_gpu()}")
+    """A provider that is named and cannot start fails the load."""
+    names = config.providers or default or [CPU]
     notes.extend(f"provider_options for {name} have no effect" for name in config.provider_options if name not in names)
     own = {CUDA: {"device_id": config.gpu}}
     return [(name, {**own.get(name, {}), **config.provider_options.get(name, {})}) for name in names]

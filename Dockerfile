@@ -52,6 +52,7 @@ CMD ["serve", "/models"]
 
 FROM runtime AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility CUPY_CACHE_DIR=/var/cache/trunkline/cupy
+ENV TRUNKLINE_PROVIDERS=CUDAExecutionProvider
 COPY --from=build-cuda /opt/trunkline /opt/trunkline
 
 

@@ -14,6 +14,7 @@ class Case:
     floor: float | None = None  # below this, a release is held back
     original: str | None = None  # the float model that a quantised one is judged against
     options: dict[str, Any] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()  # inputs that the exporter removed, since the graph does not read them
 
     @property
     def name(self) -> str:
@@ -21,7 +22,8 @@ class Case:
         return f"{self.model}/{'x'.join([str(self.batch), *sizes])}"
 
     def feed(self, seed: int = 0) -> feeds.Feed:
-        return models.feed(self.model, self.batch, seed=seed, **self.options)
+        feed = models.feed(self.model, self.batch, seed=seed, **self.options)
+        return {name: array for name, array in feed.items() if name not in self.dropped}
 
 
 def _exports(model: str, batch: int, **fields: Any) -> list[Case]:
@@ -50,7 +52,8 @@ CASES = [
     *_exports("t5-first", 1, target=1),
     *_exports("t5-next", 1, target=1),
     *_exports("whisper-first", 1, target=1, options={"length": 4}),
-    *_exports("whisper-next", 1, target=1),
+    Case("whisper-next-dynamo", 1, target=1),
+    Case("whisper-next-script", 1, target=1, dropped=("encoder_hidden_states",)),
     Case("piper", 1, target=1, options={"length": 32}),
     *_exports("lstm", 1, target=1.5, options={"length": 128}),
     *_exports("gru", 1, target=1.5, options={"length": 128}),

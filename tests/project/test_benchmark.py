@@ -47,7 +47,8 @@ def test_cases_have_distinct_names_and_repeatable_feeds():
     assert len({case.name for case in CASES}) == len(CASES)
     for case in CASES:
         np.testing.assert_equal(case.feed(), case.feed())
-        assert {len(array) for array in case.feed().values()} == {case.batch}
+        batched = [array for name, array in case.feed().items() if name != "scales"]  # a voice's three settings
+        assert {len(array) for array in batched} == {case.batch}
         assert case.original is None or case.original in models.MODELS
 
 

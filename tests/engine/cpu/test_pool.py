@@ -55,6 +55,9 @@ def test_paused_runs_block_nobody_even_when_they_outnumber_the_jobs():
         finally:
             options.resume()
         assert_same([future.result() for future in paused], expected, rtol=0, atol=0)
+    # The burst leaves a few arenas, and later runs keep theirs.
+    session.run(None, feeds[0])
+    assert len(pool.POOL.idle) < MOST_JOBS and pool.POOL.idle[-1].capacity > 0
 
 
 def test_a_terminated_run_leaves_its_workspace_fit_for_the_next():
@@ -82,7 +85,7 @@ def test_the_memory_of_a_huge_run_is_given_back():
     net = Net()
     wide = net.MatMul(net.input("x", ["n", 1]), net.random(1, 1024))
     session_of(net.model(net.MatMul(wide, net.random(1024, 1)))).run(None, {"x": np.ones((20_000, 1), np.float32)})
-    assert max(workspace.capacity for workspace in pool.POOL.idle) < 20_000 * 1024 * 4
+    assert all(workspace.capacity < 20_000 * 1024 * 4 for workspace in pool.POOL.idle)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ class Pool:
         """Threads do not survive a fork, so the child starts its own on first use."""
         self.workers = 0
         self.idle: list[Workspace] = []
+        self._emptied: list[Workspace] = []
         self._jobs = 0
         self._lock = threading.Lock()
         self._board = board = allocate([Board.FIRST_JOB + MOST_JOBS * JOB_WORDS], np.int64)
@@ -68,6 +69,8 @@ class Pool:
         except IndexError:
             pass
         with self._lock:
+            if self._emptied:
+                return self._emptied.pop()
             index, self._jobs = self._jobs, self._jobs + 1
             start = Board.FIRST_JOB + index * JOB_WORDS
             # Runs beyond the board's room work alone.
@@ -82,7 +85,7 @@ class Pool:
             return  # kept, it would make a later run work alone
         if workspace.capacity > _KEPT_ARENA_BYTES or len(self.idle) > default_thread_count():
             workspace.resize(0)
-            self.idle.insert(0, workspace)
+            self._emptied.append(workspace)
         else:
             self.idle.append(workspace)
 

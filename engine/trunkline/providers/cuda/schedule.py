@@ -14,6 +14,7 @@ from trunkline.providers import Sizes
 from trunkline.providers.cuda.kernel import ALIGNMENT, COUNTERS, SCRATCH, Kernel
 from trunkline.providers.cuda.launch import Call, Launch, Variant
 from trunkline.providers.strided import Buffer
+from trunkline.weights import Weight
 
 if TYPE_CHECKING:
     from trunkline.providers.cuda.device import Device, Workspace
@@ -32,8 +33,8 @@ class Buffers(NamedTuple):
     faults: Sequence[Buffer]
     outputs: Sequence[Buffer]
     slots: Sequence[Sequence[Buffer]]
-    constants: Mapping[Buffer, int]
-    """The address of each weight."""
+    constants: Mapping[Weight, int]
+    """The address of each weight. Variants of a launch may name one weight by different buffers."""
 
 
 def bucket(size: int) -> int:
@@ -137,7 +138,9 @@ class Schedule:
     def _calls(self, variant: Variant, workspace: "Workspace") -> list[Call]:
         calls = []
         for call in variant:
-            addresses = [self._constants.get(b) or workspace.address + self.offsets[b] for b in call.buffers]
+            addresses = [
+                self._constants[b.weight] if b.weight else workspace.address + self.offsets[b] for b in call.buffers
+            ]
             if isinstance(call, Kernel):
                 table = workspace.address + self._tables[tuple(call.table)]
                 calls.append(Call(call, self._binaries[call.source], self._size(call.programs), [table, *addresses]))

@@ -56,12 +56,12 @@ class Segment(Step):
         read = {buffer for buffers in used for buffer in buffers}
         inputs = {value: buffer for value, buffer in zip(part.inputs, low.input_buffers) if buffer in read}
         self.nodes, self.inputs, self.outputs, self.device = part.nodes, list(inputs), part.outputs, low.device.name
-        weights = {buffer: low.resident(buffer.weight) for buffer in read if buffer.weight}
+        weights = {buffer.weight: low.resident(buffer.weight) for buffer in read if buffer.weight}
         self.weights = list(set(weights.values()))
         faults = [fault.word for fault in low.faults]
-        own = {*inputs.values(), *faults, *outputs, *weights}
+        own = {*inputs.values(), *faults, *outputs, *(buffer for buffer in read if buffer.weight)}
         slots = assign_slots([[buffer for buffer in buffers if buffer not in own] for buffers in used])
-        constants = {buffer: weight.array.data.ptr for buffer, weight in weights.items()}  # type: ignore[attr-defined]
+        constants = {source: copy.array.data.ptr for source, copy in weights.items()}  # type: ignore[attr-defined]
         self._buffers = Buffers(list(inputs.values()), faults, outputs, slots, constants)
         self._gpu, self.launches, self._faults, self._check_memory = low.device, low.launches, low.faults, check_memory
         self._shapes = [evaluator(value.shape) for value in (*self.inputs, *self.outputs)]

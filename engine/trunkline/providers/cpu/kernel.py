@@ -38,7 +38,7 @@ class Kernel(Function):
         self.tilings: dict[Tiling, tuple[Dim, ...]] = {}
         self.arguments: list[Dim | Buffer] = []
         self.tiles: Dim = 1
-        self.in_order = False
+        self.tiles_in_order = False
         """Whether a tile may count on all earlier ones having been started."""
         self.scratch_bytes: Dim = 0
         self.explain: Callable[[int, Sizes], str] = lambda value, _: str(value)

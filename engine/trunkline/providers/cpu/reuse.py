@@ -66,4 +66,5 @@ class _Outline:
         if id(item) in self._seen:  # a term that is used twice is computed once
             return self._seen[id(item)]
         self._seen[id(item)] = _Position(len(self._seen))
-        return type(item), *(self.of(getattr(item, field.name)) for field in dataclasses.fields(item))
+        values = [getattr(item, field.name) for field in dataclasses.fields(item)]
+        return type(item).__qualname__, *map(self.of, values)

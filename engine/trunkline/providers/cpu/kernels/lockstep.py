@@ -21,7 +21,7 @@ def rounds_in_lockstep(
     its own block first, whose data is in its cache, and then any that nobody has begun. So one thread can do it all,
     and one that waits holds no work. Rounds before `first` are left to earlier tiles, which have all been started.
     """
-    spins, f.in_order = f.variable(0), True
+    spins, f.tiles_in_order = f.variable(0), True
     with f.while_(lambda: counters.atomic_load() < stop * blocks):
         current = counters.atomic_load() // blocks
         with f.when((current >= first) & (current < stop)), f.loop(own_block, own_block + blocks) as position:

@@ -41,7 +41,9 @@ class CpuLowering(Lowering):
         self.launches.append(remembered((write, self.target, *arguments), self.nodes, make))
 
     def _finished(self, k: Kernel) -> Launch:
-        launch = Launch(self.nodes, load(k), k.tiles, k.scratch_bytes, k.arguments, k.explain, k.tilings, k.in_order)
+        launch = Launch(
+            self.nodes, load(k), k.tiles, k.scratch_bytes, k.arguments, k.explain, k.tilings, k.tiles_in_order
+        )
         vars(k).clear()  # its values point back at it, and that cycle would keep its weights until a collection
         return launch
 

@@ -20,7 +20,8 @@ _lock = threading.Lock()
 def load(function: Function) -> int:
     """The address of the compiled function. Equal functions are compiled once, and stay for the life of the process."""
     text = function.text()
-    name = "k" + hashlib.sha256(f"{llvmlite.__version__}{function.target}{text}".encode()).hexdigest()[:40]
+    source = f"{llvmlite.__version__}{function.target}{_addressing(function.target)}{text}"
+    name = "k" + hashlib.sha256(source.encode()).hexdigest()[:40]
     if name not in _addresses:
         with no_fork(), _lock:
             if name not in _addresses:
@@ -51,11 +52,16 @@ def _link(name: str, text: str, target: Target) -> int:
     return engine.get_function_address(name)
 
 
+def _addressing(target: Target) -> dict[str, str]:
+    """On x86 the linker may map code and constants over 2 GiB apart. On Arm it reserves one block for both."""
+    return {"reloc": "static", "codemodel": "large"} if target.is_x86 else {"reloc": "pic", "codemodel": "small"}
+
+
 def _new_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        target.cpu, target.features, opt=2, jit=True, **_addressing(target)
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trunkline.analysis.axes import RESHAPES
-from trunkline.graph import Dim, Graph, Node, Value
+from trunkline.graph import Dim, Graph, Node, Unknown, Value
 from trunkline.ops.reshaping import permutation
 from trunkline.ops.slicing import slice_ranges
 from trunkline.ops.windows import window_of
@@ -185,6 +185,18 @@ def padded(
 def out_of_range(index: int, size: Dim, axis: int) -> str:
     valid = f"[{-size}, {size - 1}]" if isinstance(size, int) else "of the input"
     return f"index {index} is outside the range {valid} on axis {axis}"
+
+
+def can_lower(node: Node, dtypes: Collection[np.dtype], has_kernel: Callable[[Node], bool]) -> bool:
+    """Whether `node` is a view or has a kernel, on tensors of these types that are not empty."""
+    if any(value.dtype not in dtypes or 0 in value.shape for value in (*node.operands, *node.outputs)):
+        return False
+    try:
+        if node.kind == "Slice":
+            slice_ranges(node)
+        return bool(view_rule(node)) or has_kernel(node)
+    except Unknown:
+        return False
 
 
 def view_rule(node: Node) -> Callable[[Lowering, Node], View] | None:

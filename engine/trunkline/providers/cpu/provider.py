@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from trunkline.graph import Graph, Node, Unknown
+from trunkline.graph import Graph, Node
 from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.compact import COMPACT_MATMUL
 from trunkline.ops.reductions import reduced_axes
-from trunkline.ops.slicing import slice_ranges
 from trunkline.passes import halves, integers, primitives
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
 from trunkline.passes.rewrite import rewrite
@@ -17,7 +16,7 @@ from trunkline.providers.cpu.kernels.elements import FLOATING, TRANSCENDENTAL
 from trunkline.providers.cpu.lowering.registry import NATIVE, CpuLowering
 from trunkline.providers.cpu.lowering.windows import wanted_frames
 from trunkline.providers.cpu.segment import Segment
-from trunkline.providers.lowering import view_rule
+from trunkline.providers.lowering import can_lower, view_rule
 from trunkline.providers.strided import Buffer
 
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
@@ -35,14 +34,7 @@ class CpuProvider(Provider):
             node = halves.wide_twin(node)
         if node.kind == COMPACT_MATMUL:
             return 0 not in (*node.input(0).shape, *node.output.shape)  # its constants may have 4 bits
-        if any(value.dtype not in _DTYPES or 0 in value.shape for value in (*node.operands, *node.outputs)):
-            return False
-        try:
-            if node.kind == "Slice":
-                slice_ranges(node)
-            return bool(view_rule(node)) or _fuses(node) or (node.kind in NATIVE and NATIVE[node.kind].claims(node))
-        except Unknown:
-            return False
+        return can_lower(node, _DTYPES, _has_kernel)
 
     def compile(self, part: Graph, known: Facts) -> Step | None:
         if all(view_rule(node) and node.kind != "Transpose" for node in part.nodes):
@@ -69,6 +61,10 @@ def _lower(low: CpuLowering, work: Group | Node) -> None:
         low.views[work.output] = rule(low, work)
     else:
         NATIVE[work.kind].lower(low, work)
+
+
+def _has_kernel(node: Node) -> bool:
+    return _fuses(node) or (node.kind in NATIVE and NATIVE[node.kind].claims(node))
 
 
 def _fuses(node: Node) -> bool:

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trunkline.errors import ResourceExhausted
-from trunkline.graph import Graph, Node, Unknown, Value
+from trunkline.graph import Graph, Node, Value
 from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.reductions import reduced_axes
-from trunkline.ops.slicing import slice_ranges
 from trunkline.passes import primitives
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
 from trunkline.passes.rewrite import rewrite
@@ -22,7 +21,7 @@ from trunkline.providers.cuda.kernels.elements import FLOATING
 from trunkline.providers.cuda.lowering import NATIVE, CudaLowering
 from trunkline.providers.cuda.segment import Segment
 from trunkline.providers.cuda.siblings import merge_projections
-from trunkline.providers.lowering import view_rule
+from trunkline.providers.lowering import can_lower, view_rule
 from trunkline.weights import Weight
 
 if TYPE_CHECKING:
@@ -50,14 +49,7 @@ class CudaProvider(Provider):
         return Device.open(number)
 
     def claims(self, node: Node) -> bool:
-        if any(value.dtype not in _DTYPES or 0 in value.shape for value in (*node.operands, *node.outputs)):
-            return False
-        try:
-            if node.kind == "Slice":
-                slice_ranges(node)
-            return bool(view_rule(node)) or _fuses(node) or (node.kind in NATIVE and NATIVE[node.kind].claims(node))
-        except Unknown:
-            return False
+        return can_lower(node, _DTYPES, _has_kernel)
 
     def compile(self, part: Graph, known: Facts) -> Step | None:
         graph = rewrite(merge_projections(part, Builder(known)), Builder(known, primitives.RULES))
@@ -104,6 +96,10 @@ def _activations(graph: Graph, work: list[Group | Node]) -> set[Value]:
     layers = (each for each in work if isinstance(each, Group) and each.anchor and NATIVE[each.anchor.kind].multiplies)
     made = (layer.output for layer in layers if layer.anchor and source(layer.anchor.input(1)).weight)
     return {value for value in (*map(source, read), *made) if value.dtype == F32} - set(map(source, graph.outputs))
+
+
+def _has_kernel(node: Node) -> bool:
+    return _fuses(node) or (node.kind in NATIVE and NATIVE[node.kind].claims(node))
 
 
 def _fuses(node: Node) -> bool:

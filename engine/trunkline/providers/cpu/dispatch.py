@@ -1,22 +1,23 @@
 """The generated code that runs a table of kernels on several threads.
 
-The thread that calls in leads the job: it opens one step at a time by raising `limit`, and works on it too. Any thread
-takes a tile by advancing `next` with compare-and-swap. Both counters only ever grow and jobs are never freed, so a
-worker that was descheduled at any point can do no harm, and nobody waits for a worker that holds no tile.
+The thread that calls in leads the job: it opens one step at a time, and works on it too. A worker joins an open step,
+takes tiles until there are none, and leaves; the step ends when all who joined have left. Jobs are never freed and a
+worker reads nothing else until it has joined, so nobody waits for a worker that is asleep or late.
 
-Which tile it takes comes second: the next of its own range, or else of another's. So from step to step a thread mostly
-keeps the same rows, which are still in its cache.
+Each thread takes the tiles of its own range first, and then those of others. So from step to step it mostly keeps the
+same rows, which are still in its cache, and claiming a tile touches no line that another core holds.
 """
 
 import time
 from enum import IntEnum
 
 from trunkline.providers.cpu.float_mode import read_mode, write_mode
-from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val
+from trunkline.providers.cpu.jit import BOOL, I64, Function, Pointer, Target, Val
 
 MOST_WORKERS, MOST_JOBS = 255, 64
-WORKER_WORDS, JOB_WORDS = 16, 64
+WORKER_WORDS, JOB_WORDS = 16, 48
 _SPINS_BEFORE_YIELDING = 4096
+_OPEN = 1 << 32
 
 
 class Board(IntEnum):
@@ -32,13 +33,13 @@ class Worker(IntEnum):
 
 
 class Job(IntEnum):
-    """What different threads write lies on different pairs of cache lines."""
+    """What changes with each step, with each run, and seldom, lies on different pairs of cache lines."""
 
-    NEXT = 0
-    LIMIT, RANGES, FUNCTION, ARGUMENTS, HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA = range(16, 26)
-    FLOAT_MODE, SPINS, FLAG, CLOSED_AT = range(26, 30)
-    DONE = 32
-    ERROR, STEP, TILE, BOARD, INDEX = range(48, 53)
+    MEMBERS = 0
+    """The workers in the step, plus `_OPEN` while others may join."""
+    RANGES, FUNCTION, ARGUMENTS = range(1, 4)
+    HELPERS, WINDOW, WORKERS, SCRATCH, SCRATCH_BYTES, ARENA, FLOAT_MODE, SPINS, FLAG = range(16, 25)
+    ERROR, STEP, TILE, BOARD, INDEX = range(32, 37)
 
 
 class Table(IntEnum):
@@ -70,7 +71,7 @@ def leader(target: Target) -> Function:
     job, table, arrays, flag = (f.at(parameter, I64) for parameter in f.parameters)
     board = f.at(job[Job.BOARD], I64)
     _set_up(f, job, board, table, arrays)
-    tile = f.variable(job[Job.TILE])
+    job[Job.FLAG], tile = flag.address(), f.variable(job[Job.TILE])
     with f.loop(job[Job.STEP], table[Table.STEPS]) as step:
         entry = table + Table.HEADER_WORDS + table[Table.SLOTS] + step * Entry.WORDS
         function, tiles, arguments = entry[Entry.FUNCTION], entry[Entry.TILES], table + entry[Entry.ARGUMENTS]
@@ -81,7 +82,7 @@ def leader(target: Target) -> Function:
                 job[Job.FUNCTION], job[Job.ARGUMENTS] = function, arguments.address()
                 with f.when(tile.value.equals(0)):
                     _divide(f, job, tiles, entry[Entry.IN_ORDER].differs(0))
-                tile.value = _share(f, job, board, flag, tile.value, tiles)
+                tile.value = _share(f, job, board, tiles)
             with f.when(~shared):
                 job[Job.ERROR] = f.call(function, arguments, job[Job.ARENA], tile.value, job[Job.SCRATCH])
                 tile.value += 1
@@ -135,29 +136,15 @@ def _range(f: Function, job: Pointer, participant: Val) -> Pointer:
 
 
 def _divide(f: Function, job: Pointer, tiles: Val, in_order: Val) -> None:
-    job[Job.RANGES] = ranges = in_order.select(1, job[Job.HELPERS] + 1)
+    job[Job.RANGES] = ranges = in_order.select(1, (job[Job.HELPERS] + 1).at_most(tiles))
     with f.loop(0, ranges) as index:
         own = _range(f, job, index)
         own[Range.NEXT], own[Range.END] = index * tiles // ranges, (index + 1) * tiles // ranges
 
 
-def _pick(f: Function, job: Pointer, participant: Val) -> Val:
-    """There are as many tiles as tickets, so the holder of a ticket finds one."""
-    index, tile = f.variable((participant < job[Job.RANGES]).select(participant, 0)), f.variable(-1)
-    with f.while_(lambda: tile.value < 0):
-        tiles = _range(f, job, index.value)
-        taken = (tiles + Range.NEXT).atomic("add", 1)
-        tile.value = (taken < tiles[Range.END]).select(taken, -1)
-        index.value = (index.value + 1 < job[Job.RANGES]).select(index.value + 1, 0)
-    return tile.value
-
-
-def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, done: Val, tiles: Val) -> Val:
+def _share(f: Function, job: Pointer, board: Pointer, tiles: Val) -> Val:
     """Runs a step with the workers. Returns how many of its tiles are then done: all, unless interrupted."""
-    first = job[Job.LIMIT] - done
-    limit = first + tiles
-    job[Job.FLAG], job[Job.CLOSED_AT] = flag.address(), limit
-    (job + Job.LIMIT).atomic("xchg", limit)
+    (job + Job.MEMBERS).atomic("or", _OPEN)
     with f.loop(0, job[Job.HELPERS].at_most(tiles - 1)) as helper:
         worker = _helper(job, board, helper)
         with f.when(worker[Worker.SPINS].differs(job[Job.SPINS])):
@@ -165,35 +152,45 @@ def _share(f: Function, job: Pointer, board: Pointer, flag: Pointer, done: Val, 
         asleep = worker + Worker.ASLEEP
         with f.when(asleep.atomic_load().differs(0)), f.when(asleep.atomic("xchg", 0).differs(0)):
             f.call(board[Board.RELEASE], worker[Worker.LOCK])
-    ticket = f.variable((job + Job.NEXT).atomic_load())
-    with f.while_(lambda: ticket.value < limit):
-        _try_tile(f, job, ticket.value, f.const(0))
-        ticket.value = (job + Job.NEXT).atomic_load()
+    finished = _take_tiles(f, job, f.const(0))
     spins = f.variable(0)
-    with f.while_(lambda: (job + Job.DONE).atomic_load() < limit):
+    with f.while_(lambda: (job + Job.MEMBERS).atomic_load().differs(0)):
         f.relax()
         spins.value += 1
         with f.when(spins.value > _SPINS_BEFORE_YIELDING):
             f.call(board[Board.YIELD])  # the last tile's thread may be waiting for this core
-    return job[Job.CLOSED_AT] - first
+    done = f.variable(tiles)
+    with f.loop(0, finished.select(0, job[Job.RANGES])) as index:
+        left = _range(f, job, index)
+        done.value -= (left[Range.END] - left[Range.NEXT]).at_least(0)
+    return done.value
 
 
-def _try_tile(f: Function, job: Pointer, ticket: Val, participant: Val) -> None:
-    # A ticket keeps its step open, so the job's fields cannot change under its holder.
-    with f.when((job + Job.NEXT).compare_and_swap(ticket, ticket + 1)):
-        with f.when(participant.differs(0)):
-            write_mode(f, job[Job.FLOAT_MODE])
-        scratch = job[Job.SCRATCH] + participant * job[Job.SCRATCH_BYTES]
-        error = f.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.ARENA], _pick(f, job, participant), scratch)
-        with f.when(error.differs(0)):
-            job[Job.ERROR] = error
-        # Whoever sees the flag closes the step, since the leader may be the very thread that lost its core.
-        finished = f.variable(1)
-        with f.when(error.differs(0) | f.at(job[Job.FLAG], I64).atomic_load().differs(0)):
-            unclaimed = (job + Job.NEXT).atomic("xchg", job[Job.LIMIT])
-            with f.when(unclaimed < job[Job.LIMIT]):
-                job[Job.CLOSED_AT], finished.value = unclaimed, job[Job.LIMIT] - unclaimed + 1
-        (job + Job.DONE).atomic("add", finished.value)
+def _take_tiles(f: Function, job: Pointer, participant: Val) -> Val:
+    """Works until no tile is left, which it returns, or until the run must stop. Then nobody else need join."""
+    function, arguments, arena, ranges = (job[word] for word in (Job.FUNCTION, Job.ARGUMENTS, Job.ARENA, Job.RANGES))
+    scratch, flag = job[Job.SCRATCH] + participant * job[Job.SCRATCH_BYTES], f.at(job[Job.FLAG], I64)
+    emptied, stopped = f.variable(0), f.variable(0)
+    with f.while_(lambda: (emptied.value < ranges) & stopped.value.equals(0)):
+        own, has_more = _range(f, job, (participant + emptied.value) % ranges), f.variable(False, BOOL)
+        with f.when((own + Range.NEXT).atomic_load() < own[Range.END]):  # reading leaves the line with its owner
+            tile = (own + Range.NEXT).atomic("add", 1)
+            has_more.value = tile + 1 < own[Range.END]
+            with f.when(tile < own[Range.END]):
+                error = f.call(function, arguments, arena, tile, scratch)
+                with f.when(error.differs(0)):
+                    job[Job.ERROR] = error
+        emptied.value += (~has_more.value).to(I64)
+        stopped.value = flag.atomic_load() | (job + Job.ERROR).atomic_load()
+    (job + Job.MEMBERS).atomic("and", ~_OPEN)
+    return emptied.value.equals(ranges)
+
+
+def _rank(job: Pointer, index: Val) -> Val:
+    """A worker's place among the job's helpers, or -1."""
+    workers, behind = job[Job.WORKERS], index - job[Job.WINDOW]
+    rank = (behind < 0).select(behind + workers, behind)
+    return ((index < workers) & (rank < job[Job.HELPERS])).select(rank, -1)
 
 
 def worker(target: Target) -> Function:
@@ -206,13 +203,14 @@ def worker(target: Target) -> Function:
         idle.value += 1
         with f.loop(0, (board + Board.JOBS).atomic_load()) as position:
             job = board + Board.FIRST_JOB + position * JOB_WORDS
-            ticket = (job + Job.NEXT).atomic_load()
-            with f.when(ticket < (job + Job.LIMIT).atomic_load()):
-                workers, behind = job[Job.WORKERS], index - job[Job.WINDOW]
-                rank = (behind < 0).select(behind + workers, behind)
-                with f.when((index < workers) & (rank < job[Job.HELPERS])):
-                    _try_tile(f, job, ticket, rank + 1)
-                    idle.value = 0
+            members = job + Job.MEMBERS
+            with f.when(members.atomic_load() >= _OPEN), f.when(_rank(job, index) >= 0):
+                # Only a member can trust the job's fields, so it asks again: another run may have begun since.
+                with f.when(members.atomic("add", 1) >= _OPEN), f.when((rank := _rank(job, index)) >= 0):
+                    write_mode(f, job[Job.FLOAT_MODE])
+                    _take_tiles(f, job, rank + 1)
+                members.atomic("add", -1)
+                idle.value = 0
         with f.when(idle.value > 0):
             f.relax()
         with f.when(idle.value > (own + Worker.SPINS).atomic_load()):

@@ -307,15 +307,16 @@ class Pointer:
         )
         return Val(self.out, stored, lanes, self.out.intrinsic(name, type, *arguments)).to(self.dtype)
 
-    def prefetch(self, *, nearest_cache: bool = True) -> None:
-        """Never faults, wherever it points."""
-        self.out.intrinsic("llvm.prefetch.p0", "void", str(self), "i32 0", f"i32 {3 if nearest_cache else 2}", "i32 1")
+    def prefetch(self, *, nearest_cache: bool = True, to_write: bool = False) -> None:
+        """Never faults, wherever it points. `to_write` also takes the line from other cores, which a store waits for."""
+        hints = int(to_write), 3 if nearest_cache else 2, 1
+        self.out.intrinsic("llvm.prefetch.p0", "void", str(self), *(f"i32 {hint}" for hint in hints))
 
     def atomic_load(self) -> Val:
         return Val(self.out, I64, 1, self.out.assign(f"load atomic i64, {self} seq_cst, align 8"))
 
     def atomic(self, operation: str, operand: Scalar) -> Val:
-        """`add` or `xchg`, sequentially consistent. Returns the old value."""
+        """`add`, `and`, `or` or `xchg`, sequentially consistent. Returns the old value."""
         value = operand if isinstance(operand, Val) else f"i64 {operand}"
         return Val(self.out, I64, 1, self.out.assign(f"atomicrmw {operation} {self}, {value} seq_cst"))
 

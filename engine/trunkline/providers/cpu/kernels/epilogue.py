@@ -29,7 +29,7 @@ class Epilogue:
         for view in self.views:
             if view.strides[self.column_axis] == 1 and sum(stride != 0 for stride in view.strides) > 1:
                 for line in range(0, width, _LINE_BYTES // view.dtype.itemsize):
-                    (row_of(view) + first_column + line).prefetch()
+                    (row_of(view) + first_column + line).prefetch(to_write=view is self.out)
 
     def store(self, sums: Pointer, row_of: Callable[[View], Pointer], first_column: Val, width: int) -> None:
         """One row of one panel."""

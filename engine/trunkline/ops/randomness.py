@@ -14,7 +14,7 @@ from trunkline.ops.registry import INTERNAL, lowering, op
 from trunkline.ops.rules import widened
 
 Array = np.ndarray
-_shared: np.random.Generator | None = None
+_shared: "np.random.Generator | None" = None  # quoted, since NumPy imports `random` when it is first named
 
 
 def set_seed(seed: int) -> None:
@@ -23,7 +23,7 @@ def set_seed(seed: int) -> None:
     _shared = np.random.default_rng(seed % 2**64)
 
 
-def _generator(seed: float | None) -> np.random.Generator:
+def _generator(seed: float | None) -> "np.random.Generator":
     if seed is None:
         return _shared or np.random.default_rng()  # new entropy each time, so that forked workers differ
     return np.random.default_rng(int(np.float64(seed).view(np.uint64)))

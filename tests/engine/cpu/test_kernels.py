@@ -8,7 +8,7 @@ from tests.engine.graphs import Net, assert_compiles_right, launches_of, session
 from tests.engine.support import assert_same
 from trunkline.errors import InvalidArgument
 from trunkline.providers.cpu import pool, provider
-from trunkline.providers.cpu.jit import compiler
+from trunkline.providers.cpu.jit import compiler, linker
 from trunkline.providers.cpu.jit.target import TARGETS, runnable_targets
 
 
@@ -19,12 +19,12 @@ def test_kernels_agree_with_the_operator_definitions(name, each_target):
 
 
 @pytest.mark.parametrize("target", [name for name, target in TARGETS.items() if target not in runnable_targets()])
-def test_kernels_compile_for_the_processors_that_this_is_not(target, monkeypatch):
+def test_kernels_compile_and_link_for_the_processors_that_this_is_not(target, monkeypatch):
     pool.leader(release_gil=True)
     compiled = []
     monkeypatch.setattr(provider, "current_target", lambda: TARGETS[target])
     monkeypatch.setattr(compiler, "_addresses", {})
-    monkeypatch.setattr(compiler, "_link", lambda _, *source: compiled.append(compiler.object_code(*source)) or 1)
+    monkeypatch.setattr(compiler, "link", lambda code, name: compiled.append(code) or linker.link(code, name))
     for name in CASES:
         session_of(made(name)[0])
     machine = {"x86_64": 62, "aarch64": 183}[TARGETS[target].triple.split("-")[0]]

@@ -1,12 +1,16 @@
 """The processors that code is generated for. Kernels ask for widths and counts, never for an instruction set."""
 
 import ctypes
+import json
 import os
 from dataclasses import dataclass, replace
 from functools import cache
 
-import llvmlite.binding as llvm
+import llvmlite
+import numpy as np
+from blake3 import blake3
 
+from trunkline import cache as disk
 from trunkline.errors import Fail
 
 
@@ -52,6 +56,8 @@ BYTE_DOT_TARGETS = {
 """The same with an instruction that sums products of bytes. They differ only in 8-bit products."""
 
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_ON_ARM = os.uname().machine == "aarch64"
+_IDENTIFYING = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "CPU ")
 
 
 def current_target() -> Target:
@@ -60,21 +66,33 @@ def current_target() -> Target:
 
 
 @cache
-def _host_features() -> dict[str, bool]:
-    present = dict(llvm.get_host_cpu_features())
-    if llvm.get_process_triple().startswith("aarch64") and "linux" in llvm.get_process_triple():
+def _host() -> tuple[str, dict[str, bool]]:
+    """The processor's name and features, which LLVM is asked for once on each kind of machine."""
+    key = "host" + blake3(_fingerprint().encode()).hexdigest(20)
+    if (answer := disk.read("kernels", key)) is None:
+        from trunkline.providers.cpu.jit import backend
+
+        disk.write("kernels", key, answer := json.dumps(backend.host()).encode())
+    cpu, present = json.loads(answer)
+    if _ON_ARM:
         present["dotprod"] = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)  # LLVM does not look for it
-    return present
+    return cpu, present
+
+
+def _fingerprint() -> str:
+    """Linux's description of the processor, and NumPy's, which is the true one under an emulator."""
+    with open("/proc/cpuinfo") as lines:
+        described = sorted({line for line in lines if line.startswith(_IDENTIFYING)})
+    return f"{llvmlite.__version__}{described}{np.show_config('dicts')['SIMD Extensions']}"
 
 
 @cache
 def runnable_targets(byte_dots: bool = False) -> list[Target]:
-    arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
-    present = _host_features() | {"neon": arm}
+    present = _host()[1] | {"neon": _ON_ARM}
     return [
         target
         for target in (TARGETS | (BYTE_DOT_TARGETS if byte_dots else {})).values()
-        if target.is_x86 != arm and all(present.get(feature[1:]) for feature in target.features.split(","))
+        if target.is_x86 != _ON_ARM and all(present.get(feature[1:]) for feature in target.features.split(","))
     ]
 
 
@@ -84,6 +102,6 @@ def _chosen(name: str) -> Target:
     if name and name not in runnable:
         raise Fail(f"TRUNKLINE_CPU_TARGET is {name!r}, but this processor runs only {list(runnable)}")
     base = runnable[name] if name else runnable_targets()[0]
-    host = ",".join(f"{'+' if present else '-'}{feature}" for feature, present in sorted(_host_features().items()))
-    cpu, features = (base.cpu, base.features) if name else (llvm.get_host_cpu_name(), host)
-    return Target(base.name, llvm.get_process_triple(), cpu, features, base.lanes, base.registers)
+    cpu, present = _host()
+    features = ",".join(f"{'+' if has else '-'}{feature}" for feature, has in sorted(present.items()))
+    return base if name else replace(base, cpu=cpu, features=features)

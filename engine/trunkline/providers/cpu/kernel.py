@@ -80,7 +80,7 @@ class Kernel(Function):
         length = self.size(each)
         return index * length, (index * length + length).at_most(self.size(total))
 
-    def spans(self, start: Val | int, stop: Val, total: Dim, widest: int) -> Iterator[tuple[Val, int]]:
+    def spans(self, start: Val | int, stop: Val, total: Dim | Val, widest: int) -> Iterator[tuple[Val, int]]:
         """Emits the caller's loop body once for each vector width that covering a range takes, so nothing is masked.
 
         `start` is a multiple of `widest`, and `stop` is too unless it is `total`.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trunkline.providers.cpu.jit.target import Target
-from trunkline.providers.cpu.jit.values import I64, U8, Pointer, Scalar, Val, literal, llvm_type
+from trunkline.providers.cpu.jit.values import I64, U8, Pointer, Scalar, Val, joined, literal, llvm_type
 
 NAME = "@NAME"
 """Stands for the function's symbol, which is a hash of its text."""
@@ -27,19 +27,14 @@ class Variable:
     @property
     def value(self) -> Val:
         f, type = self._function, llvm_type(self._dtype, self._piece)
-        whole, *rest = (Val(f, self._dtype, self._piece, f.assign(f"load {type}, ptr {cell}")) for cell in self._cells)
-        for piece in rest:
-            as_long = piece.shuffle([lane % self._piece for lane in range(whole.lanes)])
-            whole = whole.shuffle(range(whole.lanes + self._piece), as_long)
-        return whole
+        return joined([Val(f, self._dtype, self._piece, f.assign(f"load {type}, ptr {cell}")) for cell in self._cells])
 
     @value.setter
     def value(self, new: Scalar) -> None:
         new = self._function.const(new, self._dtype)
         assert new.dtype == self._dtype, f"{new.dtype} assigned to {self._dtype}"
         new = new.splat(self._lanes)
-        for start, cell in zip(range(0, self._lanes, self._piece), self._cells):
-            piece = new if self._piece == self._lanes else new.shuffle(range(start, start + self._piece))
+        for piece, cell in zip(new.pieces(self._piece), self._cells):
             self._function.emit(f"store {piece}, ptr {cell}")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 BOOL, U8, I32, I64, F32, F64 = map(np.dtype, (bool, np.uint8, np.int32, np.int64, np.float32, np.float64))
 
+_LINE_BYTES = 64
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 
@@ -210,6 +211,8 @@ class Val:
 
     def shuffle(self, indices: Sequence[int], second: Val | None = None) -> Val:
         """Picks lanes of this vector, which `second` continues."""
+        if list(indices) == list(range(self.lanes)):
+            return self
         if len(indices) == 1 and second is None:
             return self.lane(indices[0])
         picks, other = (
@@ -217,6 +220,9 @@ class Val:
             f"{self.type} poison" if second is None else second,
         )
         return self._new(f"shufflevector {self}, {other}, <{len(indices)} x i32> <{picks}>", lanes=len(indices))
+
+    def pieces(self, lanes: int) -> list[Val]:
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
 
     def bitmask(self) -> Val:
         """A vector of booleans as an integer, lane 0 in the lowest bit."""
@@ -238,6 +244,17 @@ def vector_of(scalars: Sequence[Val]) -> Val:
     for index, scalar in enumerate(scalars):
         result = result._new(f"insertelement {result}, {scalar}, i32 {index}")
     return result
+
+
+def joined(parts: Sequence[Val]) -> Val:
+    """Vectors of one length, or scalars, end to end."""
+    whole, *rest = parts
+    if whole.lanes == 1:
+        return vector_of(parts)
+    for part in rest:
+        as_long = part.shuffle([lane % part.lanes for lane in range(whole.lanes)])
+        whole = whole.shuffle(range(whole.lanes + part.lanes), as_long)
+    return whole
 
 
 class Pointer:
@@ -308,9 +325,14 @@ class Pointer:
         return Val(self.out, stored, lanes, self.out.intrinsic(name, type, *arguments)).to(self.dtype)
 
     def prefetch(self, *, nearest_cache: bool = True, to_write: bool = False) -> None:
-        """Never faults, wherever it points. `to_write` also takes the line from other cores, which a store waits for."""
+        """Never faults, wherever it points. `to_write` also takes the line from other cores, as a store must."""
         hints = int(to_write), 3 if nearest_cache else 2, 1
         self.out.intrinsic("llvm.prefetch.p0", "void", str(self), *(f"i32 {hint}" for hint in hints))
+
+    def prefetch_all(self, length: Any, *, to_write: bool = False) -> None:
+        """The lines of `length` elements, or the first one if `length` is not a number."""
+        for start in range(0, length if isinstance(length, int) else 1, _LINE_BYTES // self.dtype.itemsize):
+            (self + start).prefetch(to_write=to_write)
 
     def atomic_load(self) -> Val:
         return Val(self.out, I64, 1, self.out.assign(f"load atomic i64, {self} seq_cst, align 8"))

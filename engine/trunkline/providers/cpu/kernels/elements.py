@@ -75,11 +75,20 @@ def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val]) -> dict[Term, V
             values[term] = k.size(term.number).to(term.dtype)
         elif term.op == "Cast" and term.args[0].op == "Round" and term.dtype == I32 and term.args[0].args[0] in values:
             values[term] = nearest_integer(k.target, values[term.args[0].args[0]])
+        elif term.op == "Erf" and (factors := _scaled(term.args[0], values)):
+            values[term] = functions.erf(factors[0] * factors[1])
         elif term.op == "Cast":
             values[term] = args[0].to(term.dtype)
         else:
             values[term] = OPERATIONS[term.op](*args)
     return values
+
+
+def _scaled(term: Term, values: Mapping[Term, Val]) -> tuple[Val, float] | None:
+    """GELU's division as a product, whose last bit matters less than the error of the function that follows."""
+    if term.op != "Div" or term.args[1].op != "Number" or term.args[0] not in values:
+        return None
+    return (values[term.args[0]], 1 / divisor) if 1 <= (divisor := term.args[1].number) <= 2 else None
 
 
 def cost(result: Term) -> int:

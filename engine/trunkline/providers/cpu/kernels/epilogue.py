@@ -1,21 +1,29 @@
 """Finishes the sums of a product while they are still in the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trunkline.providers.cpu.jit import Pointer, Val
+from trunkline.providers.cpu.jit.values import joined
 from trunkline.providers.cpu.kernel import Kernel
-from trunkline.providers.cpu.kernels.elements import evaluate
+from trunkline.providers.cpu.kernels.elements import cost, evaluate
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
-_LINE_BYTES = 64
+_SHORT_COST = 12
+_CHAINS = 6
+
+
+class Finished(NamedTuple):
+    """One row's sums for a panel, and where that row starts in the output or in an operand."""
+
+    sums: Pointer
+    start_in: Callable[[View], Pointer]
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Its methods take `row_of`, which gives the start of the current row in `out` or in an operand."""
-
     k: Kernel
     result: Term
     out: View
@@ -28,20 +36,26 @@ class Epilogue:
     def prefetch(self, row_of: Callable[[View], Pointer], first_column: Val, width: int) -> None:
         for view in self.views:
             if view.strides[self.column_axis] == 1 and sum(stride != 0 for stride in view.strides) > 1:
-                for line in range(0, width, _LINE_BYTES // view.dtype.itemsize):
-                    (row_of(view) + first_column + line).prefetch(to_write=view is self.out)
+                (row_of(view) + first_column).prefetch_all(width, to_write=view is self.out)
 
-    def store(self, sums: Pointer, row_of: Callable[[View], Pointer], first_column: Val, width: int) -> None:
-        """One row of one panel."""
+    def store(self, rows: Sequence[Finished], first_column: Val, width: int) -> None:
+        """Some rows of one panel, as one long vector: a function such as GELU is otherwise bound by its latency."""
         k, columns = self.k, self.out.shape[self.column_axis]
-        rows = {view: (row_of(view), k.stride(view.strides[self.column_axis])) for view in self.views}
+        steps = {view: k.stride(view.strides[self.column_axis]) for view in self.views}
+        starts = {view: [row.start_in(view) for row in rows] for view in self.views}
         whole = isinstance(columns, int) and columns % width == 0
         stop = None if whole else (first_column + width).at_most(k.size(columns))
         for column, lanes in [(first_column, width)] if stop is None else k.spans(first_column, stop, columns, width):
-            at = {view: (row + column * step, step) for view, (row, step) in rows.items()}
-            known = {term: at[view][0].load(lanes, at[view][1]) for term, view in self.result.loads.items()}
-            known |= {
-                term: (sums + (column - first_column)).load(lanes) for term in self.result.walk() if term.op == "Anchor"
+            at = {view: [start + column * steps[view] for start in starts[view]] for view in self.views}
+            known = {
+                term: joined([place.load(lanes, steps[view]).splat(lanes) for place in at[view]])
+                for term, view in self.result.loads.items()
             }
-            target, step = at[self.out]
-            target.store(evaluate(k, self.result, known)[self.result].splat(lanes), step)
+            sums = joined([(row.sums + (column - first_column)).load(lanes) for row in rows])
+            known |= {term: sums for term in self.result.walk() if term.op == "Anchor"}
+            result = evaluate(k, self.result, known)[self.result].splat(sums.lanes)
+            for place, piece in zip(at[self.out], result.pieces(lanes)):
+                place.store(piece, steps[self.out])
+
+    def rows_at_once(self, width: int) -> int:
+        return max(_CHAINS * self.k.target.lanes // width, 1) if cost(self.result) > _SHORT_COST else 1

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from trunkline.providers.cpu.jit import F32, I32, Val
 
 _EXP = (1.0, 1.0, 0.499999885, 0.166665177, 0.0416695474, 0.00836900906, 0.00137510915)
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151291, 0.00132647269)
 _ERF = (
     0.141047398,
     0.0895244124,
@@ -34,9 +35,10 @@ def exp(x: Val) -> Val:
 
 
 def exp_of_nonpositive(x: Val) -> Val:
-    """Quicker, and gives 0 in place of denormals, which would slow the arithmetic after it."""
-    fraction, power = _exp_parts(x)
-    return (x < -80.0).select(0.0, fraction * _two_to(power))
+    """For weights beside a 1: quicker, and within 2e-7 absolutely. Denormals, which would slow later work, become 0."""
+    shifted = x.fma(1 / math.log(2), _ROUNDER + 127)
+    fraction = _polynomial(x.fma(1 / math.log(2), (_ROUNDER + 127) - shifted), _EXP2)
+    return (x < -80.0).select(0.0, fraction * (shifted.bits_as(I32) << 23).bits_as(F32))
 
 
 def sigmoid(x: Val) -> Val:

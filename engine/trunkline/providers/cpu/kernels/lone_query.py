@@ -18,7 +18,6 @@ FEW = 4
 
 _VECTORS = 8
 _ROWS_AHEAD = 16
-_LINE = 16
 
 
 def attend_singly(k: Kernel, o: "Operands", origin: Callable[..., Pointer], queries: Val, keys: Val) -> None:
@@ -67,6 +66,5 @@ def _exponentiate(k: Kernel, scores: Pointer, count: Val, greatest: Val) -> Val:
 
 def _streamed(row: Pointer, row_step: Val | int, width: int) -> Val:
     """Each row is read once, so the time goes to waiting for memory."""
-    for line in range(0, width, _LINE):
-        (row + row_step * _ROWS_AHEAD + line).prefetch()
+    (row + row_step * _ROWS_AHEAD).prefetch_all(width)
     return row.load(width)

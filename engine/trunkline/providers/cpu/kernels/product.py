@@ -5,12 +5,13 @@ pixels and depth is the window, so nothing is ever unfolded in memory.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from trunkline.graph.dims import product as size_of
 from trunkline.providers.cpu.jit import I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.cpu.kernels.epilogue import Epilogue
+from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
 from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, Work, subroutines
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
@@ -71,6 +72,10 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     block = Rows(a_start, row_offsets, run_offsets, run_count, run.size, run.strides[0], row_count, row_block)
     finish = Epilogue(k, epilogue, out)
     row_in = {view: rows_of(view) for view in finish.views}
+
+    def start_of(row: Val, view: View) -> Pointer:
+        return row_in[view](row)
+
     if tiles is float_tiles and suits_shallow(panels, epilogue):
         shallow_tiles(k, block, b_start, (first_panel, last_panel), width, finish, row_in)
         return
@@ -90,11 +95,14 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
             top = strip * ROWS
             height = (row_count - top).at_most(ROWS)
             with k.loop(top, top + height) as row:
-                finish.prefetch(lambda view: row_in[view](row), first_column, width)
+                finish.prefetch(partial(start_of, row), first_column, width)
             prefetch = (b_start + ahead * panel_size).address() + strip * strip_bytes, prefetch_step
             multiply(Work(block, strip, height, panel, b_start + panel * panel_size, sums, prefetch))
-            with k.loop(0, height) as row:
-                finish.store(sums + row * width, lambda view: row_in[view](top + row), first_column, width)
+            with k.loop(0, height, at_once := finish.rows_at_once(width)) as row:
+                together = [row, *((row + extra).at_most(height - 1) for extra in range(1, at_once))]
+                finish.store(
+                    [Finished(sums + r * width, partial(start_of, top + r)) for r in together], first_column, width
+                )
 
 
 def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Pointer) -> Pointer:

@@ -9,7 +9,7 @@ from trunkline.graph.dims import product, symbols_in
 from trunkline.providers.cpu.jit import Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels.elements import cost
-from trunkline.providers.cpu.kernels.epilogue import Epilogue
+from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows, accumulate
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
@@ -51,4 +51,4 @@ def shallow_tiles(
                 accumulate(k, sums, [start + offset for start in starts], k.stride(rows.step), part, length)
             for total, end in zip(sums, ends):
                 spill.store(total.value)
-                finish.store(spill, end.__getitem__, panel * width, width)
+                finish.store([Finished(spill, end.__getitem__)], panel * width, width)

@@ -7,13 +7,13 @@ from trunkline.providers.cpu.kernel import Kernel
 
 
 def columns_from_rows(
-    k: Kernel, rows: Pointer, stride: Dim, count: Val, length: Dim, panel: Pointer, width: int
+    k: Kernel, rows: Pointer, stride: Dim, count: Val, length: Dim | Val, panel: Pointer, width: int
 ) -> None:
     """panel[c, r] = rows[r, c]. Lanes from `count` on repeat the last row."""
     side, step = _side(k), k.size(stride)
     with k.loop(0, width, side) as top:
         starts = [rows + (top + row).at_most(count - 1) * step for row in range(side)]
-        for column, lanes in k.spans(0, k.size(length), length, side):
+        for column, lanes in k.spans(0, length if isinstance(length, Val) else k.size(length), length, side):
             for extra, vector in enumerate(transposed([(start + column).load(lanes) for start in starts])):
                 panel[(column + extra) * width + top] = vector
 

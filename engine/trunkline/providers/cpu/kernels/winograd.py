@@ -14,7 +14,7 @@ from trunkline.graph import Dim
 from trunkline.graph.dims import ceil_div, product
 from trunkline.providers.cpu.jit import F32, I64, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.cpu.kernels.epilogue import Epilogue
+from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, subroutines
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
@@ -120,7 +120,7 @@ def _store_tile(
         def pixel_of(view: View) -> Pointer:
             return k.pointer(view) + k.dot(at, [k.stride(view.strides[axis]) for axis in (0, 2, 3)])
 
-        epilogue.store(pixels + (i * side + j) * width, pixel_of, panel * width, width)
+        epilogue.store([Finished(pixels + (i * side + j) * width, pixel_of)], panel * width, width)
 
 
 def _both_ways(

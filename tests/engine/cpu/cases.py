@@ -23,13 +23,13 @@ def made(name, cases=CASES):
     return net.model(output), feeds
 
 
-@case((1, 1), (5, 3), (33, 70), (130, 16))
+@case((1, 1), (5, 3), (33, 70), (130, 16), (70, 22))
 def linear_gelu(net, depth, columns):
     x = net.Add(net.MatMul(net.input("x", ["n", depth]), net.random(depth, columns, scale=0.2)), net.random(columns))
     return net.Mul(x, net.Add(net.Erf(net.Div(x, 1.4142)), 1.0)), [{"x": net.random(n, depth)} for n in (1, 5, 13, 700)]
 
 
-@case((3, 5), (64, 37))
+@case((3, 5), (64, 37), (9, 24))
 def shallow_layer(net, depth, columns):
     y = net.Add(net.MatMul(net.input("x", ["n", depth]), net.random(depth, columns)), net.input("r", ["n", columns]))
     return net.Relu(y), [{"x": net.random(n, depth), "r": net.random(n, columns)} for n in (1, 8, 1000)]
@@ -61,6 +61,9 @@ def double_product(net):
     (8, 12, (3, 2), {"group": 2, "dilations": (2, 1), "pads": (0, 1, 2, 0)}),
     (37, 37, (3, 3), {"group": 37, "pads": (1, 1, 1, 1)}),
     (6, 6, (5, 5), {"group": 6, "strides": (2, 2), "auto_pad": "SAME_UPPER"}),
+    (9, 9, (2, 3), {"group": 9, "dilations": (3, 2), "strides": (1, 3), "pads": (0, 4, 5, 0)}),
+    (11, 11, (15,), {"group": 11, "pads": (14, 0)}),
+    (3, 3, (2, 2, 3), {"group": 3, "pads": (1, 0, 1, 0, 0, 1)}),
     (19, 21, (3, 3), {"pads": (1, 1, 1, 1)}),
     (16, 16, (3, 3), {}),
     (192, 180, (3, 3), {"pads": (1, 0, 2, 1)}),
@@ -74,6 +77,15 @@ def convolution(net, channels, filters, kernel, attrs):
     x = net.input("x", ["n", channels, *"hwd"[: len(kernel)]])
     feeds = [{"x": net.random(n, channels, *sizes[: len(kernel)])} for n, sizes in ((1, (5, 6, 5)), (2, (17, 12, 6)))]
     return net.Relu(net.Conv(x, weights, net.random(filters), **attrs)), feeds
+
+
+@case((2, "f4"), (13, "f4"), (21, "f8"))
+def depthwise_of_inputs(net, width, dtype):
+    """Of a fixed width, which decides the length of a strip."""
+    shapes = {"x": (2, 12, 3, width), "w": (12, 1, 3, 3), "r": (2, 12, 3, width)}
+    x, w, r = (net.input(name, shape, dtype) for name, shape in shapes.items())
+    feed = {name: net.random(*shape).astype(dtype) for name, shape in shapes.items()}
+    return net.Add(net.Conv(x, w, group=12, pads=(1, 1, 1, 1)), r), [feed]
 
 
 @case(
@@ -134,6 +146,7 @@ def attention(net, depth, features, mask):
         net.input(name, shape)
     scores = net.Div(net.MatMul("q", net.Transpose("k", perm=(0, 1, 3, 2))), 3.0)
     sizes = [dict(zip("bqk", values)) for values in ((1, 1, 1), (2, 1, 37), (1, 4, 9), (2, 7, 19), (3, 70, 45))]
+    sizes.append({"b": 1, "q": 290, "k": 1301})  # blocks of keys, and chunks of several groups
     feeds = [{name: net.random(*(s.get(dim, dim) for dim in shape)) for name, shape in shapes.items()} for s in sizes]
     return net.MatMul(net.Softmax(net.Add(scores, "m") if mask else scores), "v"), feeds
 

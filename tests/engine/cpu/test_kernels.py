@@ -68,3 +68,13 @@ def test_an_index_out_of_range_is_named_and_the_next_run_is_unharmed(index):
     with pytest.raises(InvalidArgument, match=rf"Gather node 'v0': index {index} is outside the range \[-5, 4\]"):
         session.run(None, {"i": indices})
     assert_same(session.run(None, {"i": np.array([-5, 4])})[0], table[[0, 4]])
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_attention_is_right_when_whole_blocks_of_keys_are_masked_or_far_outweighed(masked):
+    model, feeds = made("attention-5-13-(1,2,'q','k')")
+    feed = feeds[-1]
+    feed["m"][..., 0::4, :700] = feed["m"][..., 1::4, 300:] = masked
+    feed["m"][..., 2::4, 1200] = 500
+    feed["m"][0, 1, 7] = -np.inf if masked == -1e4 else masked
+    assert_compiles_right(model, feed)

@@ -33,7 +33,7 @@ def compact_product(
             with k.when(rows.count <= rows.height):
                 work.call(k, _subroutines(k.target, width, bits, rows.height), k.size(block), *own)
             with k.when(rows.count > rows.height):
-                with k.when(work.strip.equals(0)):
+                with k.when(work.strip.number.equals(0)):
                     expand = k.constants(_expanding_subroutine(k.target, width, bits))[0]
                     k.call(expand, floats, work.lines, k.size(rows.run_length), k.size(block), *own)
                 by_floats(work._replace(lines=floats))

@@ -1,6 +1,6 @@
 """Finishes the sums of a product while they are still in the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,23 +39,25 @@ class Epilogue:
                 (row_of(view) + first_column).prefetch_all(width, to_write=view is self.out)
 
     def store(self, rows: Sequence[Finished], first_column: Val, width: int) -> None:
-        """Some rows of one panel, as one long vector: a function such as GELU is otherwise bound by its latency."""
+        """Some rows of one panel, which may reach past the last column."""
         k, columns = self.k, self.out.shape[self.column_axis]
-        steps = {view: k.stride(view.strides[self.column_axis]) for view in self.views}
-        starts = {view: [row.start_in(view) for row in rows] for view in self.views}
+        starts = [{view: row.start_in(view) for view in self.views} for row in rows]
         whole = isinstance(columns, int) and columns % width == 0
         stop = None if whole else (first_column + width).at_most(k.size(columns))
         for column, lanes in [(first_column, width)] if stop is None else k.spans(first_column, stop, columns, width):
-            at = {view: [start + column * steps[view] for start in starts[view]] for view in self.views}
-            known = {
-                term: joined([place.load(lanes, steps[view]).splat(lanes) for place in at[view]])
-                for term, view in self.result.loads.items()
-            }
-            sums = joined([(row.sums + (column - first_column)).load(lanes) for row in rows])
-            known |= {term: sums for term in self.result.walk() if term.op == "Anchor"}
-            result = evaluate(k, self.result, known)[self.result].splat(sums.lanes)
-            for place, piece in zip(at[self.out], result.pieces(lanes)):
-                place.store(piece, steps[self.out])
+            self.store_vectors([(row.sums + (column - first_column)).load(lanes) for row in rows], starts, column)
+
+    def store_vectors(self, sums: Sequence[Val], starts: Sequence[Mapping[View, Pointer]], column: Val) -> None:
+        """The rows go as one long vector, since a function such as GELU is otherwise bound by its latency."""
+        lanes, anchor = sums[0].lanes, joined(sums)
+        steps = {view: self.k.stride(view.strides[self.column_axis]) for view in self.views}
+        at = {view: [start[view] + column * step for start in starts] for view, step in steps.items()}
+        known = {term: anchor for term in self.result.walk() if term.op == "Anchor"}
+        for term, view in self.result.loads.items():
+            known[term] = joined([place.load(lanes, steps[view]).splat(lanes) for place in at[view]])
+        result = evaluate(self.k, self.result, known)[self.result].splat(anchor.lanes)
+        for place, piece in zip(at[self.out], result.pieces(lanes)):
+            place.store(piece, steps[self.out])
 
     def rows_at_once(self, width: int) -> int:
         return max(_CHAINS * self.k.target.lanes // width, 1) if cost(self.result) > _SHORT_COST else 1

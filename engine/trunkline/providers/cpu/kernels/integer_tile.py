@@ -6,7 +6,7 @@ the quickest way is to sum in 16 bits, which is done wherever `overflow` proves 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -19,7 +19,7 @@ from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import overflow
 from trunkline.providers.cpu.kernels.overflow import CHUNK_QUADS, LIMIT_WORDS, QUAD, QUARTER_QUADS, QUARTERS, Measure
 from trunkline.providers.cpu.kernels.product import product
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, UNROLL, Rows, Work
+from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, UNROLL, Rows, Work, strips
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -55,14 +55,14 @@ class IntegerTiles:
         measured = k.scratch(I16, for_a_strip * ceil_div(rows.most, rows.height))
         if sums_in_16_bits(k.target):
             measure = k.constants(_measuring_subroutine(k.target))[0]
-            for strip, top, height in rows.strips(k):
+            for strip, top, height in strips(k, rows.count, rows.height):
                 k.call(
                     measure, *rows.arguments(k, top), height, self.zero_point, measured + strip * k.size(for_a_strip)
                 )
         summaries, step = origin(self.summaries), k.size(self.summaries.strides[-3])
 
         def multiply(work: Work) -> None:
-            own = summaries + work.panel * step, measured + work.strip * k.size(for_a_strip)
+            own = summaries + work.panel * step, measured + work.strip.number * k.size(for_a_strip)
             work.call(k, _subroutines(k.target, width, rows.height), self.zero_point, *own)
 
         return multiply
@@ -187,20 +187,30 @@ class _Chunk:
 
     def widened(self, first: Val, stop: Val, weight_sums: Sequence[Val]) -> None:
         """The even and the odd bytes apart, as int16. A weight is left in the high byte, which saves a shift."""
+        f, rows = self.f, self._rows_apart(first, stop)
+        sums = self._variables([share << 8 for share in self._shares(weight_sums, self.zero_point)])
+        with f.loop(first, stop) as quad:
+            for side in range(2):
+                f.in_order()
+                weights = [w.bits_as(I16) & -256 if side else w.bits_as(I16) << 8 for w in self._weights(quad)]
+                self._add_rows(sums, [row[side] + quad for row in rows], weights, self._add_pairs)
+        self._flush(sums, lambda total: total >> 8)
+
+    def _rows_apart(self, first: Val, stop: Val) -> list[tuple[Pointer, Pointer]]:
+        """The even and the odd bytes of each row. Only a whole chunk can be read at once."""
         f = self.f
+        apart = [(f.array(I32, CHUNK_QUADS), f.array(I32, CHUNK_QUADS)) for _ in self.rows]
 
-        def add(total: Val, a: Val, weights: Val) -> Val:
-            a, weights = a.bits_as(np.dtype(np.uint16)), weights.bits_as(I16)
-            total = integers.opaque(total + integers.pair_sums(f.target, (a & 255).bits_as(I16), weights << 8))
-            return total + integers.pair_sums(f.target, (a >> 8).bits_as(I16), weights & -256)
+        def split(quad: Val | int, count: int) -> None:
+            for row, (even, odd) in zip(self.rows, apart):
+                pairs = (row + quad).load(count).bits_as(np.dtype(np.uint16))
+                even[quad], odd[quad] = (pairs & 255).bits_as(I32), (pairs >> 8).bits_as(I32)
 
-        height = 3 * f.target.registers // 8 // len(self._columns) or 1  # weights take twice the registers here
-        for top in range(0, len(self.rows), height):
-            part = replace(self, rows=self.rows[top : top + height], result=self.result + top * self.width)
-            sums = part._variables([share << 8 for share in self._shares(weight_sums, self.zero_point)])
-            with f.loop(first, stop) as quad:
-                part._step(sums, quad, add)
-            part._flush(sums, lambda total: total >> 8)
+        with f.when(self.quads.equals(CHUNK_QUADS)):
+            split(0, CHUNK_QUADS)
+        with f.when(self.quads.differs(CHUNK_QUADS)), f.loop(first, stop) as quad:
+            split(quad, 1)
+        return apart
 
     def weight_sums(self) -> list[Val]:
         return [(self.summary + column).load(self.f.target.lanes).bits_as(I16) for column in self._columns]
@@ -221,6 +231,9 @@ class _Chunk:
     def _add_byte_pairs(self, total: Val, a: Val, weights: Val) -> Val:
         return integers.opaque(total + integers.byte_pair_sums(self.f.target, a, weights))
 
+    def _add_pairs(self, total: Val, a: Val, weights: Val) -> Val:
+        return integers.opaque(total + integers.pair_sums(self.f.target, a.bits_as(I16), weights))
+
     def _round(self, sums: Sums, first: Val, add: Add) -> None:
         address, step = self.prefetch
         for extra in range(UNROLL):
@@ -230,10 +243,12 @@ class _Chunk:
             self._step(sums, first + extra, add)
 
     def _step(self, sums: Sums, quad: Val, add: Add) -> None:
-        weights = self._weights(quad)
-        for totals, row in zip(sums, self.rows):
+        self._add_rows(sums, [row + quad for row in self.rows], self._weights(quad), add)
+
+    def _add_rows(self, sums: Sums, words: Sequence[Pointer], weights: Sequence[Val], add: Add) -> None:
+        for totals, word in zip(sums, words):
             self.f.in_order()
-            a = integers.opaque(row[quad].splat(self.f.target.lanes))
+            a = integers.opaque(word.load().splat(self.f.target.lanes))
             for total, vector in zip(totals, weights):
                 total.value = add(total.value, a, vector)
         self.f.in_order()

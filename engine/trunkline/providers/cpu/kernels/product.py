@@ -13,7 +13,17 @@ from trunkline.providers.cpu.jit import I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, Rows, Work, subroutines
+from trunkline.providers.cpu.kernels.register_tile import (
+    PREFETCHES,
+    ROWS,
+    UNROLL,
+    Rows,
+    Work,
+    strip_count,
+    strips,
+    subroutines,
+    tallest_strip,
+)
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
@@ -69,7 +79,8 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     a_start, b_start = origin(a), origin(panels)
     row_offsets = _offsets(k, merged(row_axes, [a]), first_row, last_row, k.scratch(I64, row_block))
     run_offsets = _offsets(k, runs, k.const(0), k.size(run_count), k.scratch(I64, run_count))
-    block = Rows(a_start, row_offsets, run_offsets, run_count, run.size, run.strides[0], row_count, row_block)
+    tallest = tallest_strip(k.target, sum_dtype, width)
+    block = Rows(a_start, row_offsets, run_offsets, run_count, run.size, run.strides[0], row_count, row_block, tallest)
     finish = Epilogue(k, epilogue, out)
     row_in = {view: rows_of(view) for view in finish.views}
 
@@ -77,32 +88,29 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
         return row_in[view](row)
 
     if tiles is float_tiles and suits_shallow(panels, epilogue):
-        shallow_tiles(k, block, b_start, (first_panel, last_panel), width, finish, row_in)
+        shallow_tiles(k, block, b_start, (first_panel, last_panel), width, finish, start_of)
         return
     multiply = tiles(k, block, width, origin)
     if tiles is float_tiles:
         multiply = with_paired_panels(k, block, width, last_panel, multiply)
-    sums = k.array(sum_dtype, ROWS * width)
+    sums, at_once = k.array(sum_dtype, tallest * width), finish.rows_at_once(width)
 
     # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.
-    panel_size, strips = k.size(lines) * width, (row_count + (ROWS - 1)) // ROWS
-    prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + strips - 1) // strips
+    panel_size, count = k.size(lines) * width, strip_count(row_count, tallest)
+    prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + count - 1) // count
     strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run.size // per_step) // UNROLL)
     with k.loop(first_panel, last_panel) as panel:
         ahead = (panel + 1).equals(k.size(panel_count)).select(0, panel + 1)  # a thread mostly takes tiles in a row
         first_column = panel * width
-        with k.loop(0, strips) as strip:
-            top = strip * ROWS
-            height = (row_count - top).at_most(ROWS)
-            with k.loop(top, top + height) as row:
+        for strip in strips(k, row_count, tallest):
+            with k.loop(strip.top, strip.top + strip.height) as row:
                 finish.prefetch(partial(start_of, row), first_column, width)
-            prefetch = (b_start + ahead * panel_size).address() + strip * strip_bytes, prefetch_step
-            multiply(Work(block, strip, height, panel, b_start + panel * panel_size, sums, prefetch))
-            with k.loop(0, height, at_once := finish.rows_at_once(width)) as row:
-                together = [row, *((row + extra).at_most(height - 1) for extra in range(1, at_once))]
-                finish.store(
-                    [Finished(sums + r * width, partial(start_of, top + r)) for r in together], first_column, width
-                )
+            prefetch = (b_start + ahead * panel_size).address() + strip.number * strip_bytes, prefetch_step
+            multiply(Work(block, strip, panel, b_start + panel * panel_size, sums, prefetch))
+            with k.loop(0, strip.height, at_once) as row:
+                together = [row, *((row + extra).at_most(strip.height - 1) for extra in range(1, at_once))]
+                finished = [Finished(sums + each * width, partial(start_of, strip.top + each)) for each in together]
+                finish.store(finished, first_column, width)
 
 
 def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Pointer) -> Pointer:
@@ -121,9 +129,14 @@ def _tiling(
     most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _FEWEST_ROWS), _MOST_ROWS)
     if panels * depth * line_bytes <= _ROW_BLOCK_BYTES:  # small weights: whole rows, so that memory streams
         most_rows = max(min(per_tile // panels, _FEWEST_ROWS), ROWS) if panels > 1 else max(per_tile, ROWS)
-    elif prepares_rows:  # every tile prepares its rows afresh, so it takes fewer of them and more panels
-        most_rows = min(max(per_tile // panels, 3 * ROWS), most_rows)
-    row_block = -(-rows // (-(-rows // most_rows) * ROWS)) * ROWS
+        row_block = -(-rows // (-(-rows // most_rows) * ROWS)) * ROWS
+    else:
+        if prepares_rows:  # every tile prepares its rows afresh, so it takes fewer of them and more panels
+            most_rows = min(max(per_tile // panels, 3 * ROWS), most_rows)
+        # With the same number of blocks for each thread, none reads rows that another has written.
+        fewest = -(-rows // most_rows)
+        even = (count for count in range(fewest, rows // _FEWEST_ROWS + 1) if batches * count % threads == 0)
+        row_block = -(-rows // next(even, fewest))
     panel_block = -(-panels // -(-panels // max(per_tile // min(row_block, rows), 1)))
     return row_block, -(-rows // row_block), panel_block, -(-panels // panel_block)
 

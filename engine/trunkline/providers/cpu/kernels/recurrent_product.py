@@ -12,7 +12,7 @@ from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
 from trunkline.providers.cpu.kernels.integer_tile import IntegerTiles, sums_in_16_bits
 from trunkline.providers.cpu.kernels.overflow import QUAD
 from trunkline.providers.cpu.kernels.product import Tiles, float_tiles
-from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows, Work, panel_width
+from trunkline.providers.cpu.kernels.register_tile import Rows, Work, strips, tallest_strip
 from trunkline.providers.strided import View
 
 
@@ -65,7 +65,7 @@ class StateProduct:
         offsets = k.scratch(I64, most)
         with k.loop(0, count) as row:
             offsets[row] = row * depth
-        height = ROWS if weights.width <= panel_width(k.target, F32) else 2
+        height = tallest_strip(k.target, F32, weights.width)
         self._rows = Rows(start, offsets, offsets, 1, depth, 1, count, most, height)
         self._sums = k.scratch(weights.panels.dtype, weights.panels.shape[1] * most * weights.width)
 
@@ -82,9 +82,9 @@ class StateProduct:
             multiply = plain if self.weights.quantised else with_paired_panels(k, rows, width, stop, plain)
             with k.loop(first, stop) as panel:
                 lines = element(k, self.weights.panels, self.direction, panel)
-                for strip, top, height in rows.strips(k):
-                    sums = self._sums + (panel * rows.count + top) * width
-                    multiply(Work(rows, strip, height, panel, lines, sums, (lines.address(), 0)))
+                for strip in strips(k, rows.count, rows.height):
+                    sums = self._sums + (panel * rows.count + strip.top) * width
+                    multiply(Work(rows, strip, panel, lines, sums, (lines.address(), 0)))
 
     def result(self, row: Val, unit: Val, lanes: int, gate: int) -> Val:
         width, group_units = self.weights.width, self.weights.group_units

@@ -29,25 +29,37 @@ class Rows:
     step: Dim
     count: Val
     most: Dim
-    height: int = ROWS
-    """The rows in a strip."""
+    height: int
+    """The most rows in a strip."""
 
     def arguments(self, k: Kernel, first: Val | int) -> tuple[Val | Pointer, ...]:
         """What every register tile takes first, for the strip that begins at this row."""
         return self.start, self.offsets + first, self.run_offsets, k.size(self.runs), k.size(self.run_length)
 
-    def strips(self, k: Kernel) -> Iterator[tuple[Val, Val, Val]]:
-        """Emits the caller's loop body for each strip, giving its number, its first row and its height."""
-        with k.loop(0, (self.count + (self.height - 1)) // self.height) as strip:
-            yield strip, strip * self.height, (self.count - strip * self.height).at_most(self.height)
+
+class Strip(NamedTuple):
+    number: Val
+    top: Val
+    height: Val
+
+
+def strip_count(rows: Val, tallest: int) -> Val:
+    return (rows + (tallest - 1)) // tallest
+
+
+def strips(k: Kernel, rows: Val, tallest: int) -> Iterator[Strip]:
+    """Emits the caller's loop body for each. Heights are even, since a strip of few rows waits on its own sums."""
+    count = strip_count(rows, tallest)
+    least, taller = rows // count, rows % count
+    with k.loop(0, count) as number:
+        yield Strip(number, number * least + number.at_most(taller), least + (number < taller).to(I64))
 
 
 class Work(NamedTuple):
     """One strip of rows times one panel."""
 
     rows: Rows
-    strip: Val
-    height: Val
+    strip: Strip
     panel: Val
     lines: Pointer
     sums: Pointer
@@ -56,16 +68,27 @@ class Work(NamedTuple):
 
     def call(self, k: Kernel, addresses: np.ndarray, *further: Val | Pointer) -> None:
         """Runs the register tile for this height, of a family that takes what `register_tile` does and `further`."""
-        rows = (*self.rows.arguments(k, self.strip * self.rows.height), k.size(self.rows.step))
-        k.call(k.constants(addresses)[self.height], *rows, self.lines, self.sums, *self.prefetch, *further)
+        rows = (*self.rows.arguments(k, self.strip.top), k.size(self.rows.step))
+        k.call(k.constants(addresses)[self.strip.height], *rows, self.lines, self.sums, *self.prefetch, *further)
 
 
-def panel_width(target: Target, dtype: np.dtype, columns: int | None = None) -> int:
-    """As many vectors as the registers hold for six rows, or fewer if that saves computing on padding."""
+def panel_width(target: Target, dtype: np.dtype, columns: int | None = None, *, may_be_wide: bool = False) -> int:
+    """As many vectors as the registers hold for six rows, or fewer if that saves computing on padding.
+
+    With `may_be_wide`, one more vector where that makes a single panel. Its strips are lower.
+    """
     lanes, most = target.lanes * 4 // dtype.itemsize, target.registers // 8
     if columns is None:
         return lanes * most
+    if may_be_wide and -(-columns // lanes) == most + 1:
+        return lanes * (most + 1)
     return lanes * min(range(most, 0, -1), key=lambda vectors: -(-columns // (vectors * lanes)) * (vectors + 0.6))
+
+
+def tallest_strip(target: Target, dtype: np.dtype, width: int) -> int:
+    """The registers hold its sums, a line of the panel and one element of a row."""
+    vectors = -(-width * dtype.itemsize // (4 * target.lanes))
+    return min((target.registers - 1) // vectors - 1, ROWS)
 
 
 def accumulate(

@@ -3,14 +3,14 @@
 The tile is written into the kernel with its epilogue, and goes along whole rows, which makes its stores one stream.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from trunkline.graph.dims import product, symbols_in
 from trunkline.providers.cpu.jit import Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels.elements import cost
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
-from trunkline.providers.cpu.kernels.register_tile import ROWS, Rows, accumulate
+from trunkline.providers.cpu.kernels.register_tile import Rows, accumulate
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -33,18 +33,18 @@ def shallow_tiles(
     panel_range: tuple[Val, Val],
     width: int,
     finish: Epilogue,
-    row_in: Mapping[View, Callable[[Val], Pointer]],
+    start_of: Callable[[Val, View], Pointer],
 ) -> None:
-    runs, length, spill = (
-        k.size(rows.runs) if rows.runs != 1 else 1,
-        k.size(rows.run_length),
-        k.array(panels.dtype, width),
-    )
-    with k.loop(0, rows.count, ROWS) as top:
-        indices = [(top + row).at_most(rows.count - 1) for row in range(ROWS)]  # the last strip repeats the last row
+    runs, length = k.size(rows.runs) if rows.runs != 1 else 1, k.size(rows.run_length)
+    spill = k.array(panels.dtype, width)
+    next_strip = k.size(finish.out.strides[-2] * rows.height)
+    with k.loop(0, rows.count, rows.height) as top:
+        indices = [(top + row).at_most(rows.count - 1) for row in range(rows.height)]  # the last row may repeat
         starts = [rows.start + rows.offsets[index] for index in indices]
-        ends = [{view: row_of(index) for view, row_of in row_in.items()} for index in indices]
+        ends = [{view: start_of(index, view) for view in finish.views} for index in indices]
         with k.loop(*panel_range) as panel:
+            for end in ends:
+                (end[finish.out] + next_strip + panel * width).prefetch_all(width, to_write=True)
             sums = [k.variable(0.0, panels.dtype, width) for _ in indices]
             with k.loop(0, runs) as run:
                 part, offset = panels + (panel * runs + run) * length * width, rows.run_offsets[run]

@@ -16,7 +16,7 @@ from trunkline.weights import allocate, derive
 def packed(low: CpuLowering, b: View, batch_rank: int) -> View:
     """[batch..., depth..., column] as [batch..., panel, depth, width]. A constant is packed once, at load."""
     batch, depth, columns = b.shape[:batch_rank], product(b.shape[batch_rank:-1]), b.shape[-1]
-    width = panel_width(low.target, b.dtype, columns if isinstance(columns, int) else None)
+    width = panel_width(low.target, b.dtype, columns if isinstance(columns, int) else None, may_be_wide=True)
     source = b.buffer.weight
     if source is None or symbols_in((*b.shape, b.offset)):
         panels = View.new(b.dtype, (*batch, ceil_div(columns, width), depth, width))

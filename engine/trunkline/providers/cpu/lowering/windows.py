@@ -1,6 +1,7 @@
 """Convolution and pooling. Both read a channels-last input through a view that shows every window."""
 
 import math
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from trunkline.graph import Dim, Graph, Node, Value
 from trunkline.graph.dims import symbols_in
 from trunkline.ops.windows import Window, window_of
 from trunkline.passes.fusion import Group
+from trunkline.providers.cpu.kernels.depthwise import MOST_TAPS_IN_A_ROW, depthwise
 from trunkline.providers.cpu.kernels.product import product
 from trunkline.providers.cpu.lowering.matmul import is_floating
 from trunkline.providers.cpu.lowering.packing import packed
@@ -36,10 +38,21 @@ def wanted_frames(graph: Graph) -> dict[Value, Frame]:
     readers = (
         node
         for node in graph.nodes
-        if node.kind in ("Conv", "ConvInteger", "MaxPool", "AveragePool") and not _by_winograd(node)
+        if node.kind in ("Conv", "ConvInteger", "MaxPool", "AveragePool") and not _pads_itself(node)
     )
     frames = {node.input(0): frame_for(window_of(node), node.attrs.get("ceil_mode", False)) for node in readers}
     return {value: frame for value, frame in frames.items() if frame and graph.uses[value] == 1}
+
+
+def _pads_itself(node: Node) -> bool:
+    return _by_winograd(node) or _by_strips(node)
+
+
+def _by_strips(node: Node) -> bool:
+    """Whether it is a depthwise convolution that has its own kernel."""
+    if node.kind != "Conv" or not 1 < node.attrs["group"] == node.input(0).shape[1] == node.output.shape[1]:
+        return False
+    return node.output.rank <= 4 and window_of(node).kernel[-1] <= MOST_TAPS_IN_A_ROW
 
 
 def _by_winograd(node: Node) -> bool:
@@ -67,9 +80,10 @@ def lower_conv(low: CpuLowering, group: Group) -> None:
     window, groups, rank = window_of(node), node.attrs["group"], node.output.rank
     x, weights = low.view(node.input(0)), low.view(node.input(1))
     out = low.new_framed(group.output, channels_last(rank))
-    if _by_winograd(node):
-        result = expression(group, lambda value: low.view(value).broadcast(out.shape))
-        lower_winograd(low, x if x.strides[1] == 1 else low.dense(x, channels_last(rank)), weights, window, result, out)
+    if _pads_itself(node):
+        x = x if x.strides[1] == 1 else low.dense(x, channels_last(rank))
+        result = expression(group, lambda value: _as_plane(low.view(value).broadcast(out.shape)))
+        (lower_winograd if groups == 1 else _lower_depthwise)(low, x, weights, window, result, out)
         return
     patches = windows(low, x, window, 0)
     if groups > 1 and x.shape[1] == out.shape[1] == groups:
@@ -90,13 +104,28 @@ def filters_by_group(weights: View, groups: int) -> View:
     return weights.split(0, groups).permuted([0, *range(3, weights.rank + 1), 2, 1])
 
 
+def _as_plane(view: View) -> View:
+    return view.with_axes(2, [1] * (4 - view.rank))
+
+
+def _lower_depthwise(low: CpuLowering, x: View, weights: View, window: Window, result: Term, out: View) -> None:
+    if x.rank == 3:
+        window = Window(*((first, *rest) for first, rest in zip((1, 1, 1, 0, 0, 1), astuple(window))))
+    taps = low.dense(_by_tap(_as_plane(weights)))
+    low.launch(depthwise, _as_plane(x), taps, window, result, _as_plane(out))
+
+
+def _by_tap(weights: View) -> View:
+    """[channel, 1, tap...] as [tap..., channel, 1]. A constant is laid out so, once."""
+    layout = weights.permuted([*range(2, weights.rank), 0, 1])
+    if not (source := weights.buffer.weight) or symbols_in((*weights.shape, weights.offset)):
+        return layout
+    transform = f"layout {layout.shape} {layout.strides} {layout.offset}"
+    return View.of(derive(transform, [source], lambda: layout.over(source.array).copy()))
+
+
 def _depthwise(low: CpuLowering, group: Group, patches: View, weights: View, out: View) -> None:
-    rank, taps = out.rank, weights.shape[2:]
-    weights = weights.permuted([*range(2, rank), 0, 1])
-    if (source := weights.buffer.weight) and not symbols_in((*weights.shape, weights.offset)):
-        layout = weights
-        transform = f"layout {layout.shape} {layout.strides} {layout.offset}"
-        weights = View.of(derive(transform, [source], lambda: layout.over(source.array).copy()))
+    taps, weights = weights.shape[2:], _by_tap(weights)
     per_channel = weights.restrided(patches.shape, (0, weights.strides[-2], *[0] * len(taps), *weights.strides[:-2]))
     _reduce_windows(
         low, group, Term.of("ReduceSum", Term.of("Mul", Term.load(patches), Term.load(per_channel))), out, taps

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.engine.ops.nn.cases import check, floats, ints, levels
-from tests.engine.support import node_model, run
+from tests.engine.support import assert_same, node_model, run, run_onnxruntime
 from trunkline.errors import ResourceExhausted, TrunklineError
 
 
@@ -120,3 +120,11 @@ def test_bad_conv_names_its_cause(shapes, attrs, cause, symbolic):
 def test_small_inputs_cannot_demand_huge_results(op, inputs, attrs):
     with pytest.raises(ResourceExhausted):
         run(*node_model(op, inputs, **attrs))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+def test_a_window_far_larger_than_the_input_takes_no_memory(op, symbolic):
+    x = np.random.default_rng(0).standard_normal((2, 1280, 7, 5), np.float32)
+    model, feed = node_model(op, [x], kernel_shape=[1280] * 2, strides=[1280] * 2, ceil_mode=1, symbolic=symbolic)
+    assert_same(run(model, feed), run_onnxruntime(model, feed))

@@ -55,3 +55,13 @@ def test_matmul_n_bits_holds_little_more_than_its_file(bits):
     weights = {*program.graph.weights(), *plans_of(session)[0].steps[0].weights}
     held = {key: size for weight in weights for key, size in weight.resident().items()}
     assert sum(held.values()) < 1.2 * (packed.nbytes + inputs[2].nbytes)
+
+
+def test_a_vast_matmul_n_bits_without_zero_points_is_not_expanded_on_every_run():
+    depth, columns = 128, 140_000
+    inputs = [np.ones((1, depth), np.float32), np.zeros((columns, 8, 8), np.uint8), np.ones(columns * 8, np.float32)]
+    attrs = {"K": depth, "N": columns, "block_size": 16}
+    model, feed = node_model("MatMulNBits", inputs, constant=(1, 2), domain="com.microsoft", **attrs)
+    session = session_of(model)
+    assert launches_of(session) == [["CompactMatMul"]]
+    assert_same(session.run(None, feed)[0], np.full((1, columns), -8 * depth, np.float32))

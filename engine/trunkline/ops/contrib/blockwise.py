@@ -36,7 +36,10 @@ def _unpacked(b: Builder, x: Value, bits: int, count: int | None = None) -> Valu
 
 
 def _midpoints(b: Builder, scales: Value, bits: int) -> Value:
-    return b.op("Expand", np.uint8(2 ** (bits - 1)), b.op("Shape", scales))
+    middle = np.uint8(2 ** (bits - 1))
+    if scales.weight:  # folding would refuse to make so much from one number
+        return b.constant(np.full(scales.weight.shape, middle))
+    return b.op("Expand", middle, b.op("Shape", scales))
 
 
 @contrib("MatMulNBits")

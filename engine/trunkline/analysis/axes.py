@@ -85,14 +85,6 @@ def reshaped(node: Node, along: Along, length: Expr) -> Along | None:
     return None
 
 
-def has_sizes_from_data(node: Node) -> bool:
-    """Such a size, the longest row's for instance, may be decided by any position."""
-    contents = (value.type.content for value in node.operands)
-    known = symbols_in(dim for value in node.operands for dim in value.type.dims or ())
-    known |= symbols_in(dim for content in contents if content is not None for dim in content.flat)
-    return not symbols_in(dim for value in node.outputs for dim in value.shape) <= known
-
-
 def _step(node: Node, operands: Mapping[int, State], length: Expr) -> State | None:
     """Return the state of the node's outputs, given those of its inputs by position."""
     definition = find(node)
@@ -167,4 +159,5 @@ def _checked(node: Node, state: Along, length: Expr) -> State:
             return Mixed(f"{node} changes the length of the axis")
         if sum(mentions(dim, length) for dim in output.shape) > 1:
             return Mixed(f"{node} has an output whose other sizes depend on the axis", True)
-    return Mixed(f"{node} has an output whose size depends on the data") if has_sizes_from_data(node) else state
+    # Such a size, the longest row's for instance, may be decided by any position.
+    return Mixed(f"{node} has an output whose size depends on the data") if node.found_symbols else state

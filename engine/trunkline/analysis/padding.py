@@ -20,7 +20,6 @@ from trunkline.analysis.axes import (
     SHAPE_INPUTS,
     Along,
     axis_maps,
-    has_sizes_from_data,
     mentions,
     reshaped,
 )
@@ -94,7 +93,7 @@ class PaddingWalk:
         given_length = {position for position, value in enumerate(node.inputs) if value in self._lengths}
         if not given_length and not any(self._axes.get(value) for value in node.operands):
             return
-        if given_length - {1 if node.kind == "Range" else SHAPE_INPUTS.get(node.kind)} or has_sizes_from_data(node):
+        if given_length - {1 if node.kind == "Range" else SHAPE_INPUTS.get(node.kind)} or node.found_symbols:
             raise _Affected
         axes = self._carried(node) | dict.fromkeys(self._created(node), Tokens())
         for output in node.outputs:

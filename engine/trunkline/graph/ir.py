@@ -93,6 +93,16 @@ class Node:
         """The inputs that are present."""
         return [*filter(None, self.inputs)]
 
+    @property
+    def given_symbols(self) -> frozenset[str]:
+        """The sizes that a run knows once it has the operands."""
+        return frozenset[str]().union(*[value.type.symbols for value in self.operands])
+
+    @property
+    def found_symbols(self) -> set[str]:
+        """The outputs' other sizes, which only running the node may tell."""
+        return symbols_in(dim for value in self.outputs for dim in value.shape) - self.given_symbols
+
     def input(self, position: int) -> "Value":
         value = self.optional(position)
         if value is None:

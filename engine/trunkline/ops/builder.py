@@ -189,7 +189,7 @@ class Builder:
             return type
         if (dims := self._admitted.get(given := tuple(type.dims))) is None:
             dims = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in given)
-            if not self._data_decides_sizes and not symbols_in(dims) <= _symbols_given(node):
+            if not self._data_decides_sizes and not symbols_in(dims) <= node.given_symbols:
                 return Type(type.dtype, None)
             for dim in dims:
                 facts.require_at_least(dim, 0, f"an output would have shape {list(dims)}")
@@ -201,7 +201,7 @@ class Builder:
 
     def _note_symbols(self, node: Node) -> None:
         """Remembers which value first shows each size that the data decides."""
-        seen = _symbols_given(node)
+        seen = node.given_symbols
         for slot, type in enumerate(node.types):
             for dim in () if type.symbols <= seen else type.dims or ():
                 if is_symbol(dim) and str(dim) not in seen:
@@ -243,10 +243,6 @@ class Builder:
             except Unknown:
                 pass
         return None
-
-
-def _symbols_given(node: Node) -> frozenset[str]:
-    return frozenset[str]().union(*[value.type.symbols for value in node.operands])
 
 
 def _frozen(attrs: Mapping[str, Any]) -> Hashable:

@@ -60,6 +60,11 @@ class Definition:
         keywords = (p for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY)
         return {p.name: p.default for p in keywords if p.default is not p.empty}
 
+    @cached_property
+    def quietly(self) -> Callable[..., Any]:
+        """The function without NumPy's warnings, since overflow and NaN are results like any other."""
+        return np.errstate(all="ignore")(self.function)
+
     def check_call(self, node: Node) -> None:
         """Refuses inputs and attributes that the function would not take, since a kernel may never call it."""
         inputs = [None] * (self.lowers + len(node.inputs) - node.captures)

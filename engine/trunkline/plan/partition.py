@@ -98,9 +98,6 @@ def _ends_part(owner: Provider | None, priority: int, next_priority: int, by_pri
 def _owner(node: Node, providers: Sequence[Provider], given: set[str]) -> Provider | None:
     if subgraphs(node) or not all(value.type.is_tensor for value in (*node.operands, *node.outputs)):
         return None
-    contents = (value.type.content for value in node.operands)
-    known = symbols_in(dim for value in node.operands for dim in value.shape)
-    known |= symbols_in(dim for content in contents if content is not None for dim in content.flat)
-    if not symbols_in(dim for value in node.outputs for dim in value.shape) <= known | given:
+    if not node.found_symbols <= given:
         return None  # its output's size is only known once it has run
     return next((provider for provider in providers if provider.claims(node)), None)

@@ -1,9 +1,11 @@
 """A plan: an immutable list of steps for one specialised graph."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from trunkline import errors
+from trunkline.analysis.axes import RESHAPES
 from trunkline.graph import Graph, Node, Unknown, Value
 from trunkline.graph.facts import Facts
 from trunkline.ops.registry import find
@@ -13,7 +15,7 @@ from trunkline.plan.borders import with_borders
 from trunkline.plan.checks import Check
 from trunkline.plan.partition import cut, partition
 from trunkline.plan.settings import Settings
-from trunkline.plan.steps import LateStep, NumpyStep, Runner, SizesStep
+from trunkline.plan.steps import LabelStep, LateStep, NumpyStep, ReshapeStep, Runner, SizesStep
 from trunkline.providers import Run, Step
 
 
@@ -23,8 +25,8 @@ class GuessFailed(Exception):
 
 class _Entry(NamedTuple):
     step: Step
-    reads: list[int]
-    writes: list[int]
+    read: Callable[[list[Any]], Sequence[Any]]
+    written: slice
     check: Check | None
     last_read: list[int]
 
@@ -50,57 +52,71 @@ class Plan:
         if any(provider.has_own_memory for provider in settings.providers):
             steps = with_borders(steps, graph.outputs)
         checks = {step: Check(step.outputs, bound, guards) for step in steps if not step.makes_new_arrays}
+        checks = {step: check for step, check in checks.items() if check.expected}
         self.steps = _needed(steps, graph.outputs, {step for step, check in checks.items() if check.reads})
         self._lay_out(graph, checks)
 
     def _lay_out(self, graph: Graph, checks: dict[Step, Check]) -> None:
-        """Gives every value a slot in the run's list: inputs first."""
-        values = [*graph.inputs, *(v for step in self.steps for v in (*step.inputs, *step.outputs)), *graph.outputs]
+        """Gives every value a slot in the run's list: inputs first, and each step's outputs side by side."""
+        made = [value for step in self.steps for value in step.outputs]
+        values = [*graph.inputs, *made, *(value for step in self.steps for value in step.inputs), *graph.outputs]
         slots = {value: slot for slot, value in enumerate(dict.fromkeys(values))}
         self._initial = [value.array if value.weight else None for value in slots][len(graph.inputs) :]
         last_step = {value: step for step in self.steps for value in (*step.inputs, *step.outputs)}
         self._entries = [
             _Entry(
                 step,
-                [slots[value] for value in step.inputs],
-                [slots[value] for value in step.outputs],
+                _reader([slots[value] for value in step.inputs]),
+                slice(slots[step.outputs[0]], slots[step.outputs[-1]] + 1),
                 checks.get(step),
                 [slots[v] for v in (*step.inputs, *step.outputs) if last_step[v] is step and v not in graph.outputs],
             )
             for step in self.steps
         ]
-        self._results = [slots[value] for value in graph.outputs]
+        self._results = _reader([slots[value] for value in graph.outputs])
         self.guesses_data = any(check.reads for check in checks.values())
         new = {value for step in self.steps if step.makes_new_arrays for value in step.outputs}
-        self.outputs_are_new = len(set(graph.outputs)) == len(graph.outputs) and new >= set(graph.outputs)
+        self.shared_outputs = [
+            position
+            for position, value in enumerate(graph.outputs)
+            if value not in new or value in graph.outputs[:position]
+        ]
+        """The positions of those that may be an input, a constant or another output, or a view of one."""
         only = self._entries[0] if len(self._entries) == 1 else None
-        if only and not only.check and only.reads == list(range(len(graph.inputs))) and only.writes == self._results:
+        if (
+            only
+            and not only.check
+            and [[*only.step.inputs], [*only.step.outputs]] == [[*graph.inputs], [*graph.outputs]]
+        ):
             self.run = only.step  # type: ignore[method-assign]  # a call saved is 5% of a tiny model
 
     def run(self, inputs: Sequence[Any], sizes: dict[str, int], run: Run) -> Sequence[Any]:
         values = [*inputs, *self._initial]
         if self.guesses_data:
             sizes = dict(sizes)
-        for step, reads, writes, check, last_read in self._entries:
+        for step, read, written, check, last_read in self._entries:
             if run.signal.flag:
                 run.signal.obey()
-            results = (step if run.timings is None else step.timed)([values[slot] for slot in reads], sizes, run)
+            results = (step if run.timings is None else step.timed)(read(values), sizes, run)
             if check and not check.passes(results, sizes):
                 raise GuessFailed(f"{step.nodes[0]} gave outputs of an unexpected type or shape")
-            for slot, result in zip(writes, results):
-                values[slot] = result
+            values[written] = results
             for slot in last_read:
                 values[slot] = None
-        return [values[slot] for slot in self._results]
+        return self._results(values)
 
     run_step_by_step = run
+
+
+def _reader(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _steps(graph: Graph, known: Facts, settings: Settings, runner_for: Callable[..., Runner]) -> Iterator[Step]:
     for provider, part in partition(graph, settings.providers, settings.by_priority):
         try:
             step = provider and provider.compile(part, known)
-        except Unknown:  # its sizes are too long to write down
+        except (Unknown, OverflowError):  # its sizes are too long to write down
             step = None
         if step:
             yield step
@@ -112,8 +128,10 @@ def _plain_step(node: Node, runner_for: Callable[..., Runner]) -> Step:
     definition = find(node)
     if node.kind == SIZES:
         return SizesStep(node)
+    if node.kind in RESHAPES and node.output.type.is_tensor and not node.found_symbols:
+        return ReshapeStep(node)
     if definition and not definition.lowers:
-        return NumpyStep(node, definition, runner_for)
+        return (LabelStep if LabelStep.suits(node) else NumpyStep)(node, definition, runner_for)
     if all(isinstance(dim, int) for value in node.operands for dim in value.type.dims or ()):
         raise errors.NotImplemented(
             f"{node} is not supported with these types, or with parameters that are not constant"

@@ -61,7 +61,7 @@ class Program:
                 yield from stage.rest.plans() if stage.rest else ()
 
     def run(self, inputs: Sequence[Any], run: Run, choice: Choice | None = None) -> list[Any]:
-        """The outputs may be views of inputs or constants, unless the chosen plan's `outputs_are_new`."""
+        """The outputs may be views of inputs or constants: see the plan's `shared_outputs`."""
         program: Program | None = self
         while program:
             choice = choice or program.choose(inputs)

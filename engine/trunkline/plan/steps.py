@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from trunkline.errors import InvalidArgument
 from trunkline.graph import Graph, Node
 from trunkline.graph.dims import evaluator
 from trunkline.graph.ir import subgraphs
@@ -28,6 +29,8 @@ class NumpyStep(Step):
         self._bodies = {name: runner_for(body) for name, body in subgraphs(node).items()}
 
     def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run) -> Sequence[Any]:
+        if not (self._absent or self._bodies):
+            return evaluate(self._node, self._definition, inputs, self._keywords)
         inputs, keywords = list(inputs), self._keywords
         for position in self._absent:
             inputs.insert(position, None)
@@ -56,6 +59,40 @@ class SizesStep(Step):
 
     def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run) -> Sequence[Any]:
         return (np.array(self._dims(sizes)).astype(self._dtype, copy=False).reshape(self._shape),)
+
+
+class LabelStep(NumpyStep):
+    """A Gather from a constant list of strings. It ends many classifiers, and would cost more than the rest of one."""
+
+    makes_new_arrays = True
+
+    @staticmethod
+    def suits(node: Node) -> bool:
+        if node.kind != "Gather" or not node.output.type.is_tensor:
+            return False
+        labels, positions = node.operands
+        is_list = labels.weight is not None and labels.dtype == object and labels.rank == 1
+        return is_list and positions.rank > 0 and positions.dtype.kind == "i"
+
+    def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run) -> Sequence[Any]:
+        try:
+            return (inputs[0].take(inputs[1]),)
+        except IndexError:
+            return super().__call__(inputs, sizes, run)  # which names the index
+
+
+class ReshapeStep(Step):
+    """Takes the new shape from the run's sizes, so the operand that states it need not be made."""
+
+    def __init__(self, node: Node) -> None:
+        self.nodes, self.inputs, self.outputs = [node], [node.input(0)], node.outputs
+        self._shape = evaluator(node.output.shape)
+
+    def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run) -> Sequence[Any]:
+        try:
+            return (inputs[0].reshape(self._shape(sizes)),)
+        except ValueError as error:  # too many axes, or an empty tensor's other sizes overflow
+            raise InvalidArgument(f"{self.nodes[0]}: {error}") from None
 
 
 class LateStep(Step):

@@ -10,6 +10,8 @@ from trunkline.graph.model import Port
 from trunkline.providers.interface import is_on_device
 from trunkline.session.values import OrtValue, as_tensor
 
+_TEXT = frozenset({str})
+
 
 def ordered(feed: Mapping[str, Any], ports: Sequence[Port]) -> list[Any]:
     """The values for `ports`, in their order."""
@@ -37,7 +39,7 @@ def _checked(value: Any, port: Port) -> Any:
 
 
 def has_stray_objects(array: np.ndarray) -> bool:
-    return array.dtype == object and not set(map(type, array.flat)) <= {str}
+    return array.dtype.hasobject and not _TEXT.issuperset(map(type, array.ravel().tolist()))
 
 
 def _as_array(value: Any, port: Port) -> np.ndarray:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,9 +126,9 @@ class InferenceSession:
             outputs = program.run(inputs, run, choice)
         else:
             outputs = self._run_with_extras(program, inputs, run, choice, run_options)
-        if choice.plan.outputs_are_new and not choice.rest and not choice.plan.guesses_data:
-            return outputs
-        return _unshared(outputs, inputs)
+        # Another plan than the chosen one may have made the outputs.
+        shared = range(len(outputs)) if choice.rest or choice.plan.guesses_data else choice.plan.shared_outputs
+        return _unshared(outputs, shared, inputs) if shared else outputs
 
     def _run_with_extras(
         self, program: Program, inputs: Sequence[Any], run: Run, choice: Choice, run_options: RunOptions | None
@@ -289,22 +291,15 @@ def _node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.dims or ()))
 
 
-def _unshared(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+def _unshared(outputs: list[Any], positions: Sequence[int], inputs: Sequence[Any]) -> list[Any]:
     """Callers own what they get: never a view of an input, of a weight or of another output."""
-    taken = {id(value) for value in inputs}
-
-    def own(value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-            return [array.copy() for array in value]
-        if isinstance(value, np.ndarray):
-            flags = value.flags
-            if id(value) in taken or not (flags.owndata and flags.writeable and flags.c_contiguous):
-                return value.copy()
-            taken.add(id(value))
-        elif is_on_device(value):
-            if id(value) in taken:
-                return value.copy()
-            taken.add(id(value))
-        return value
-
-    return [own(value) for value in outputs]
+    for position in positions:
+        value = outputs[position]
+        if type(value) is list:
+            if value and isinstance(value[0], np.ndarray):
+                outputs[position] = [array.copy() for array in value]
+        elif isinstance(value, np.ndarray) or is_on_device(value):
+            is_view = isinstance(value, np.ndarray) and not (value.base is None and value.flags.carray)
+            if is_view or sum(map(is_, (*inputs, *outputs), repeat(value))) > 1:
+                outputs[position] = value.copy()
+    return outputs

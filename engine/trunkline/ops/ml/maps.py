@@ -28,10 +28,11 @@ def zip_map(
     labels = class_labels(classlabels_int64s, classlabels_strings).tolist()
     if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
         raise ValueError(f"scores of shape {list(x.shape)} do not fit {len(labels)} class labels")
-    rows = x if x.ndim == 2 else x[None]
+    if x.size == len(labels):
+        return [dict(zip(labels, x.ravel().tolist()))]
     if len(labels) > _MOST_SPELLED_OUT:
-        return list(map(dict, map(zip, repeat(labels), rows.tolist())))
-    return _zipper(len(labels))(rows.T.tolist(), *labels)
+        return list(map(dict, map(zip, repeat(labels), x.tolist())))
+    return _zipper(len(labels))(x.T.tolist(), *labels)
 
 
 @cache

@@ -33,6 +33,12 @@ class Table:
     def __repr__(self) -> str:
         return f"Table({self._name}, {self.strict})"
 
+    def of_string(self, text: str) -> int:
+        position = self._by_string.get(text, self.size)
+        if self.strict and position == self.size:
+            raise ValueError(unknown_category(text))
+        return position
+
     def of_strings(self, texts: list[str]) -> Iterator[int]:
         """Raises KeyError, lazily, for an unknown text."""
         if self.strict:
@@ -91,6 +97,9 @@ def _columns_axes(node: Node) -> list[AxisMap | None]:
 def find_in_columns(*inputs: np.ndarray, searches: tuple[Search, ...]) -> np.ndarray:
     """`Find` on several columns of strings, giving a row for each. The inputs have equally many rows."""
     rows = len(inputs[0])
+    if rows == 1:
+        cells = [x.ravel().tolist() for x in inputs]
+        return np.array([[keys.of_string(cells[input][column])] for input, column, keys in searches], POSITION)
     columns = [x.reshape(rows, -1).T.tolist() for x in inputs]
     found = [keys.of_strings(columns[input][column]) for input, column, keys in searches]
     return _collected(chain.from_iterable(found), len(searches) * rows).reshape(len(searches), rows)

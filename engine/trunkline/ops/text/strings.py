@@ -70,7 +70,7 @@ def _split(text: str, delimiter: str, maxsplit: int) -> list[str]:
 
 
 def _normalizer_type(node: Node) -> Type:
-    _case_changer(node.attrs["case_change_action"], "")
+    case_changer(node.attrs["case_change_action"], "")
     shape = node.input(0).shape
     return Type(STRING, (*shape[:-1], facts.fresh()) if node.attrs["stopwords"] else shape)
 
@@ -93,10 +93,10 @@ def string_normalizer(
         raise ValueError(f"the input must have shape [C] or [1, C], not {list(x.shape)}")
     texts = x.ravel().tolist()
     if stopwords:
-        fold = _case_changer("NONE" if is_case_sensitive else "LOWER", locale)
+        fold = case_changer("NONE" if is_case_sensitive else "LOWER", locale)
         dropped = set(map(fold, stopwords))
         texts = [text for text in texts if fold(text) not in dropped] or [""]
-    changed = map(_case_changer(case_change_action, locale), texts)
+    changed = map(case_changer(case_change_action, locale), texts)
     return np.fromiter(changed, object, len(texts)).reshape(*x.shape[:-1], len(texts))
 
 
@@ -114,7 +114,7 @@ class _CaseTable(dict[int, str]):
 
 
 @cache
-def _case_changer(action: str, locale: str) -> Callable[[str], str]:
+def case_changer(action: str, locale: str) -> Callable[[str], str]:
     if action == "NONE":
         return str
     if action not in ("LOWER", "UPPER"):

@@ -38,7 +38,7 @@ class Splitter:
         else:
             self._token = compile_pattern(tokenexp, longest=True)
             plain = shortest == 1 and _RUN_OF_A_CLASS.fullmatch(tokenexp)
-            self.split = re.compile(tokenexp).findall if plain else self._matches
+            self.split = _run_finder(re.compile(tokenexp)) if plain else self._matches
 
     def __repr__(self) -> str:
         return self._name
@@ -59,6 +59,14 @@ class Splitter:
             pieces = (piece.decode() for token in tokens for piece in _pieces(separator, token.encode()))
             tokens = [piece for piece in pieces if len(piece) >= self._shortest]
         return tokens
+
+
+def _run_finder(run: re.Pattern[str]) -> Callable[[str], list[str]]:
+    """Blanking the other characters and splitting there takes a third of the time, where the text is ASCII."""
+    if any(run.match(blank) for blank in map(chr, range(128)) if blank.isspace()):
+        return run.findall
+    blanked = bytes(code if run.match(chr(code)) else ord(" ") for code in range(256))
+    return lambda text: text.encode().translate(blanked).decode().split() if text.isascii() else run.findall(text)
 
 
 def _pieces(separator: Any, encoded: bytes) -> Iterator[bytes]:

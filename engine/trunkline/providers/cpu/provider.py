@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trunkline.analysis.axes import RESHAPES
 from trunkline.graph import Graph, Node
 from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
@@ -37,8 +38,8 @@ class CpuProvider(Provider):
         return can_lower(node, _DTYPES, _has_kernel)
 
     def compile(self, part: Graph, known: Facts) -> Step | None:
-        if all(view_rule(node) and node.kind != "Transpose" for node in part.nodes):
-            return None  # NumPy makes views without copying, but whoever reads a transposed one pays more
+        if all(node.kind in RESHAPES for node in part.nodes):
+            return None  # NumPy need not copy
         graph = halves.widened(part, Builder(known)) if any(map(halves.has_halves, part.nodes)) else part
         graph = rewrite(graph, Builder(known, primitives.RULES + integers.RULES))
         low = CpuLowering(graph, current_target())

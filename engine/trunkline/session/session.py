@@ -23,7 +23,7 @@ from trunkline.passes.pipeline import signature_of
 from trunkline.plan import Program
 from trunkline.plan.plan import Plan
 from trunkline.plan.program import Choice
-from trunkline.providers import Run
+from trunkline.providers import Run, recycling
 from trunkline.providers.cpu.float_mode import denormals_flushed
 from trunkline.providers.cpu.pool import POOL
 from trunkline.providers.interface import is_on_device
@@ -143,6 +143,7 @@ class InferenceSession:
             self._note("model_run", start, run.timings or ())
             if run_options and "cpu" in run_options.config.get(_SHRINK_ARENAS, ""):
                 POOL.release_idle_memory()
+                recycling.release_all()
 
     def run_async(
         self,
@@ -299,7 +300,7 @@ def _unshared(outputs: list[Any], positions: Sequence[int], inputs: Sequence[Any
             if value and isinstance(value[0], np.ndarray):
                 outputs[position] = [array.copy() for array in value]
         elif isinstance(value, np.ndarray) or is_on_device(value):
-            is_view = isinstance(value, np.ndarray) and not (value.base is None and value.flags.carray)
+            is_view = isinstance(value, np.ndarray) and not (recycling.owns_its_memory(value) and value.flags.carray)
             if is_view or sum(map(is_, (*inputs, *outputs), repeat(value))) > 1:
                 outputs[position] = value.copy()
     return outputs

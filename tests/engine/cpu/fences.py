@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.engine.graphs import session_of
 from tests.engine.support import assert_same
+from trunkline.providers import recycling
 from trunkline.providers.cpu import pool
 
 
@@ -33,6 +34,7 @@ def assert_keeps_to_its_memory(model, feeds, at_end, monkeypatch):
         expected = session.run(None, feed)
         with monkeypatch.context() as patch:
             patch.setattr(np, "empty", empty)
+            patch.setattr(recycling, "empty", empty)
             patch.setattr(pool, "allocate", lambda shape: fenced(shape[0], at_end=at_end))
             for workspace in pool.POOL.idle:
                 workspace.resize(0)

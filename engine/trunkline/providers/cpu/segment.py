@@ -1,5 +1,6 @@
 """The CPU's step: consecutive kernels that run in one foreign call."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from operator import itemgetter
@@ -12,7 +13,7 @@ from trunkline.errors import InvalidArgument, ResourceExhausted
 from trunkline.graph import Dim, Node, Value
 from trunkline.graph.dims import evaluator, symbols_in
 from trunkline.ops import limits
-from trunkline.providers import Run, Sizes, Step
+from trunkline.providers import Run, Sizes, Step, recycling
 from trunkline.providers.cpu.dispatch import MOST_WORKERS, Entry, Job, Outcome, Table
 from trunkline.providers.cpu.kernel import Tiling
 from trunkline.providers.cpu.pool import POOL, Workspace, leader
@@ -49,6 +50,7 @@ class _Binding(NamedTuple):
     helpers: int
     outputs: list[tuple[tuple[int, ...], np.dtype]]
     call: Any
+    recycles: bool
 
 
 class Segment(Step):
@@ -111,12 +113,13 @@ class Segment(Step):
     def __call__(self, inputs: Sequence[Any], sizes: Sizes, run: Run, binding: _Binding | None = None) -> Sequence[Any]:
         key = (self._key(sizes), run.threads)
         binding = binding or self._bindings.get(key) or self._bindings.put(key, self._bind(sizes, run))
-        _, table, arena_bytes, helpers, shapes, call = binding
+        _, table, arena_bytes, helpers, shapes, call, recycles = binding
         if helpers > POOL.workers:
             POOL.grow(helpers)
         workspace = POOL.borrow()
         try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in shapes]
+            empty = recycling.empty if recycles else np.empty
+            outputs = [empty(shape, dtype) for shape, dtype in shapes]
             arrays = (*map(np.ascontiguousarray, inputs), *outputs)
             if workspace.capacity < arena_bytes:
                 workspace.resize(arena_bytes)
@@ -155,8 +158,7 @@ class Segment(Step):
         offsets = list(accumulate(_aligned(need) + 5 * ALIGNMENT * (need >= _PAGE) for need in needs))
         outputs = [(shape(sizes), dtype) for shape, dtype in self._shapes]
         limits.check_bytes(max(needs), "an intermediate tensor")
-        for shape, dtype in outputs:
-            limits.check_tensor(shape, dtype)
+        output_bytes = sum(math.prod(limits.check_tensor(shape, dtype)) * dtype.itemsize for shape, dtype in outputs)
         table = self._template.copy()
         table[self._positions] = np.array(self._varying(sizes), np.int64)[self._sources]
         tiles = table[self._first_entry + Entry.TILES :: Entry.WORDS][: len(self.launches)].tolist()
@@ -168,7 +170,8 @@ class Segment(Step):
         table[[Table.SPINS, Table.SPINS_AFTER]] = [duration * _SPINS_A_MICROSECOND for duration in run.spinning]
         # Taking the GIL back can take longer than a few tiles do.
         call = leader(release_gil=sum(tiles) > _TILES_WORTH_THE_GIL or helpers > 0)
-        return _Binding(table, table.ctypes.data, offsets[-1] + scratch * (helpers + 1), helpers, outputs, call)
+        arena_bytes, recycles = offsets[-1] + scratch * (helpers + 1), output_bytes >= recycling.WORTHWHILE_BYTES
+        return _Binding(table, table.ctypes.data, arena_bytes, helpers, outputs, call, recycles)
 
 
 def _aligned(nbytes: int) -> int:

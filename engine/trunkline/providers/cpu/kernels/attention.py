@@ -92,7 +92,7 @@ class _Group(NamedTuple):
     """A vector of queries from `first` on, and what it has gathered from the keys so far. Lanes are queries."""
 
     first: Val
-    count: Val
+    size: Val
     queries: Pointer
     greatest: Pointer
     total: Pointer
@@ -135,11 +135,13 @@ class _Chunk:
 
     def _begin(self, group: _Group) -> None:
         k, query, width = self.k, self.o.query, self.width
-        columns_from_rows(k, self._rows(query, group), query.strides[2], group.count, self.depth, group.queries, width)
-        group.greatest.store(k.const(np.finfo(F32).min, F32, width))  # from minus infinity, a masked key would give NaN
+        columns_from_rows(k, self._rows(query, group), query.strides[2], group.size, self.depth, group.queries, width)
+        group.greatest.store(
+            k.const(np.finfo(np.float32).min, F32, width)
+        )  # from minus infinity, a masked key would give NaN
         with k.loop(0, k.size(self.features + 1)) as line:
             group.total[line * width] = k.const(0.0, F32, width)
-        with k.loop(0, group.count) as row:
+        with k.loop(0, group.size) as row:
             (self._rows(self.o.out, group) + row * k.size(self.o.out.strides[2])).prefetch_all(
                 self.features, to_write=True
             )
@@ -166,7 +168,7 @@ class _Chunk:
         if view.strides[2] == 0:
             return lambda key: start[key * step]
         columns, rows = k.scratch(F32, _KEY_BLOCK * width), start + group.first * k.size(view.strides[2])
-        columns_from_rows(k, rows, view.strides[2], group.count, count, columns, width)
+        columns_from_rows(k, rows, view.strides[2], group.size, count, columns, width)
         return lambda key: (columns + key * width).load(width)
 
     def _weigh(self, count: Val, greatest: Val) -> Val:
@@ -195,7 +197,7 @@ class _Chunk:
         with k.loop(0, k.size(self.features)) as feature:
             average = (group.sums + feature * width).load(width) * inverse
             group.sums[feature * width] = (total > 0.0).select(average, 0.0) if self.o.zero_nan else average
-        rows_from_columns(k, group.sums, width, self._rows(out, group), out.strides[2], group.count, self.features)
+        rows_from_columns(k, group.sums, width, self._rows(out, group), out.strides[2], group.size, self.features)
 
 
 def _strips(k: Kernel, features: Dim) -> Iterator[tuple[Val, int]]:

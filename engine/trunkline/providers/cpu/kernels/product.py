@@ -29,7 +29,7 @@ from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
 _ROW_BLOCK_BYTES = 160 << 10
-_FEWEST_ROWS, _MOST_ROWS = 48, 144
+_FEWEST_ROWS, _DEEP_ROWS, _MOST_ROWS = 48, 66, 144
 
 Tiles: TypeAlias = Callable[[Kernel, Rows, int, Callable[[View], Pointer]], Callable[[Work], None]]
 """Prepares a block of rows for panels of some width, and returns what multiplies a strip of it by a panel.
@@ -126,7 +126,7 @@ def _tiling(
     """(rows in a block, such blocks, panels in a block, such blocks). A block of rows stays in L2."""
     row_cost = depth + 16  # a register tile's row takes about a cycle for each step of depth
     per_tile, _ = blocks(threads, batches * rows * panels, row_cost)
-    most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _FEWEST_ROWS), _MOST_ROWS)
+    most_rows = min(max(_ROW_BLOCK_BYTES // (4 * depth), _DEEP_ROWS), _MOST_ROWS)
     if panels * depth * line_bytes <= _ROW_BLOCK_BYTES:  # small weights: whole rows, so that memory streams
         most_rows = max(min(per_tile // panels, _FEWEST_ROWS), ROWS) if panels > 1 else max(per_tile, ROWS)
         row_block = -(-rows // (-(-rows // most_rows) * ROWS)) * ROWS

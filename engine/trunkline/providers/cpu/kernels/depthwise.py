@@ -44,13 +44,14 @@ def depthwise(k: Kernel, x: View, weights: View, window: Window, result: Term, o
         # Backwards, so that the true last output overwrites those beyond it, which are sent to its place.
         places = [(first + each).at_most(k.size(out.shape[3]) - 1) for each in reversed(range(length))]
         starts = [{view: pixel_in[view](image, y, place) for view in finish.views} for place in places]
-        # The next strip's share of the rows that no earlier window has read arrives a little with each channel.
+        # The next strip's outputs, and its inputs that no earlier row has read, arrive a little with each channel.
         fresh = range(max(height - window.strides[0], 0), height)
         upcoming = [(k.at(table[row * len(columns) + middle], x.dtype), length * window.strides[1]) for row in fresh]
         for channel, width in k.spans(0, k.size(channels), channels, lanes):
             sums = [k.variable(0.0, x.dtype, width) for _ in reads]
             for start, pixels in upcoming:
                 (start + (step + channel) * pixels).prefetch_all(pixels * width)
+            (starts[-1][out] + (step + channel) * length).prefetch_all(length * width, to_write=True)
             with k.loop(0, height) as row:
                 line = filters + row * breadth * step + channel
                 factors = [(line + tap * step).load(width) for tap in range(breadth)]

@@ -114,9 +114,14 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
 
 
 def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Pointer) -> Pointer:
-    strides = [k.size(axis.strides[0]) for axis in axes]
-    with k.grid(start, stop, [k.size(axis.size) for axis in axes]) as (position, coordinates):
-        table[position - start] = k.dot(coordinates, strides)
+    """Fills `table` for these positions in a grid, a line at a time."""
+    *outer, inner = axes or [Axis(1, (0,))]
+    strides, length, step = [k.size(axis.strides[0]) for axis in outer], k.size(inner.size), k.size(inner.strides[0])
+    lines = (start // length, (stop + length - 1) // length) if outer else (0, 1)
+    with k.grid(*lines, [k.size(axis.size) for axis in outer]) as (line, coordinates):
+        first, origin = line * length, k.dot(coordinates, strides)
+        with k.loop(first.at_least(start), (first + length).at_most(stop)) as position:
+            table[position - start] = origin + (position - first) * step
     return table
 
 

@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any, cast
 
-import numpy as np
-
 import trunkline as rt
+from trunkline.session.batching import Feed
 from trunkline_server.errors import DeadlineExceeded, Overloaded, ServerError, as_server_error
 from trunkline_server.scheduler.admission import Admission, Refusal
-from trunkline_server.scheduler.execution import Execution
-from trunkline_server.scheduler.lane import Call, Lane, Parts, Session
+from trunkline_server.scheduler.call import Answer, Call, Parts, quick_batch_count
+from trunkline_server.scheduler.execution import Execution, Outcome
+from trunkline_server.scheduler.flow import Flow
+from trunkline_server.scheduler.lane import Lane, Session
 from trunkline_server.scheduler.planner import QUANTUM, Planner
 from trunkline_server.scheduler.runners import Runners
 from trunkline_server.scheduler.settings import QueuePolicy, SchedulerLimits
@@ -28,24 +30,13 @@ INLINE_TURN = 0.001
 SWITCH_INTERVAL = 0.0005
 """An urgent request takes the GIL several times; beside a run that holds it, each wait is this long (default 5 ms)."""
 HANG_FACTOR = 20
+QUIET_TURNS = 4
+"""How many turns of the event loop a gRPC call takes to reach us. An empty turn lasts a few microseconds."""
+LONGEST_GATHERING = 0.002
 
 _FIRST_BULK_PRIORITY = 6
 """GPUs have six priorities for their streams. From this one on, requests share the lowest."""
-
-
-class Answer(asyncio.Future[list[Any]]):
-    """Tells the scheduler of a cancellation at once. A done callback would cost every request a turn of the loop."""
-
-    on_cancel: Any = None
-    priority = 0
-    started = 0.0
-    """When its compute began, once it has a result."""
-
-    def cancel(self, msg: Any = None) -> bool:
-        cancelled = super().cancel(msg)
-        if cancelled:
-            self.on_cancel()
-        return cancelled
+_SIZE, _PRIORITY = attrgetter("size"), attrgetter("priority")
 
 
 class Scheduler:
@@ -59,6 +50,9 @@ class Scheduler:
         self._admission = Admission(self.limits, self.threads, self._planner.flows)
         self._runners = Runners()
         self._inline_options = rt.RunOptions()  # shared, since nothing can pause or stop a run on the loop
+        self._inline_options.threads = 1
+        self._arrivals: dict[Flow, list[Answer]] = defaultdict(list)
+        """What this turn of the loop has brought."""
         self._executions: dict[Batch, Execution] = {}
         self._lanes: set[Lane] = set()
         self._dispatch_due = False
@@ -88,6 +82,7 @@ class Scheduler:
 
         A request that found the lane just before a reload may come later still, and is served all the same.
         """
+        self._dispatch()
         lane.retiring = True
         self._release_if_drained(lane)
         await lane.drained.wait()
@@ -112,73 +107,61 @@ class Scheduler:
     def submit(
         self,
         lane: Lane,
-        inputs: Mapping[str, np.ndarray],
+        inputs: Feed,
         outputs: Sequence[str],
         priority: int = 0,
         timeout: float = 0.0,
         deadline: float | None = None,
         most_urgent: int = 1,
     ) -> Answer:
-        """Queue a request and return a future of its outputs; cancelling that stops the work.
+        """Return a future of a request's outputs, or of its refusal as `Overloaded`. Cancelling it stops the work.
 
         `timeout` is in seconds and subject to the model's policy. `deadline`, by `time.monotonic`, always binds.
-        `most_urgent` bounds even the model's default priority. Raises `Overloaded` if the request is refused.
+        `most_urgent` bounds even the model's default priority.
         """
-        now, answer, route = monotonic(), Answer(), lane.route(tuple(outputs))
-        answer.priority = max(lane.policy.priority_for(priority), most_urgent)
-        flow, policy, level = lane.level(answer.priority)
-        layout = route.layout_of(inputs)
-        call = Call(flow, now, layout.size(inputs), layout.rows, layout.merge_key(inputs))
-        call.lane, call.route, call.level, call.inputs, call.future = lane, route, level, inputs, answer
-        call.max_padding = route.max_padding
-        call.may_inline = layout.predictable and route.warm and not lane.may_compile
-        binding = call.deadline = math.inf if deadline is None else deadline
-        if (allowed := policy.timeout_for(timeout)) and now + allowed < binding:
-            call.deadline, call.may_expire = now + allowed, not policy.delay_on_timeout
-
-        self._admit(call, policy.max_queue_size, now)
-        answer.on_cancel = partial(self._abort, call, "CANCELED")
-        if call.deadline < math.inf:
-            self._set_timer(call, call.deadline, binding)
-        self._dispatch_soon()
+        answer, kind = Answer(), lane.kind_of(inputs, tuple(outputs), priority, most_urgent)
+        answer.lane, answer.kind, answer.inputs = lane, kind, inputs
+        answer.arrived, answer.timeout, answer.deadline = monotonic(), timeout, deadline
+        answer.size, answer.on_cancel = kind.layout.size(inputs), self._abort
+        answer.call = answer.started = None
+        self._arrivals[kind.flow].append(answer)
+        if not self._dispatch_due:
+            self._dispatch_soon()
         return answer
 
-    def _admit(self, call: Call, max_queue_size: int, now: float) -> None:
-        verdict = self._admission.check(call, max_queue_size)
-        if isinstance(verdict, Refusal):
-            call.level.refusals[verdict.cause] += 1
-            call.lane.stats.count_failure("REJECTED")
-            raise Overloaded(verdict.message, retry_after=verdict.retry_after)
-        for victim in cast(list[Call], verdict):
-            refusal = self._admission.eviction(victim)
-            victim.level.refusals[refusal.cause] += 1
-            self._fail(victim, Overloaded(refusal.message, retry_after=refusal.retry_after))
-        self._admission.hold(call)
-        self._planner.enqueue(call, now)
-        call.lane.outstanding += 1
-        call.level.queued += 1
-
-    def _set_timer(self, call: Call, due: float, binding: float) -> None:
-        call.timer = call.future.get_loop().call_later(due - monotonic(), self._on_timer, call, due, binding)
-
-    def _on_timer(self, call: Call, due: float, binding: float) -> None:
-        if due < binding and not call.may_expire:
-            self._planner.postpone(call, binding)
-            if binding < math.inf:
-                self._set_timer(call, binding, binding)
-        else:
-            call.level.missed_deadlines += 1
-            self._fail(call, DeadlineExceeded("Request timeout expired"))
+    # Deciding
 
     def _dispatch_soon(self) -> None:
-        """Plan after this turn of the loop, so that all the requests it brought can share a batch."""
+        """Decide after this turn of the loop, so that all the requests it brought can share a batch."""
         if not self._dispatch_due:
             self._dispatch_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+            asyncio.get_running_loop().call_soon(self._gather, 0, 0)
+
+    def _gather(self, known: int, quiet_turns: int) -> None:
+        """Go round the loop again while it brings more quick requests, whose batch costs more to set up than to run.
+
+        The loop never sleeps meanwhile, so this waits only for requests that have already reached the process.
+        """
+        count = sum(map(len, self._arrivals.values()))
+        quiet_turns = quiet_turns + 1 if count == known else 0
+        if count and quiet_turns < QUIET_TURNS and self._may_wait():
+            asyncio.get_running_loop().call_soon(self._gather, count, quiet_turns)
+        else:
+            self._dispatch_due = False
+            self._dispatch()
+
+    def _may_wait(self) -> bool:
+        since = monotonic() - LONGEST_GATHERING
+        for flow, answers in self._arrivals.items():
+            if answers[0].arrived < since or answers[-1].size > flow.profile.cost.quick_bytes:
+                return False
+        return not self._planner.flows and len(set(map(_PRIORITY, self._arrivals))) == 1
 
     def _dispatch(self) -> None:
-        self._dispatch_due = False
         turn_ends = monotonic() + INLINE_TURN
+        arrivals, self._arrivals = self._arrivals, defaultdict(list)
+        for flow in sorted(arrivals, key=_PRIORITY):
+            self._receive(flow, [answer for answer in arrivals[flow] if not answer.done()], turn_ends)
         while self._planner.flows and self._carry_out_plan():
             if monotonic() > turn_ends:
                 self._dispatch_soon()
@@ -190,6 +173,54 @@ class Scheduler:
         self._tick = None
         self._dispatch_soon()
 
+    def _receive(self, flow: Flow, answers: list[Answer], turn_ends: float) -> None:
+        """Quick requests that have nothing to wait for run here and now: queueing them would cost more than that."""
+        if answers and self._planner.is_clear_for(flow) and (count := quick_batch_count(answers, turn_ends)):
+            while answers and monotonic() < turn_ends:
+                self._run_unqueued(answers[:count])
+                del answers[:count]
+        for answer in answers:
+            self._enqueue(answer)
+
+    def _enqueue(self, answer: Answer) -> None:
+        call, level = Call(answer), answer.kind.level
+        verdict = self._admission.check(call, answer.kind.policy.max_queue_size)
+        if isinstance(verdict, Refusal):
+            self._refuse(answer, verdict)
+            return
+        for victim in cast(list[Call], verdict):
+            self._refuse(victim.answer, self._admission.eviction(victim))
+        answer.call = call
+        self._admission.hold(call)
+        self._planner.enqueue(call, monotonic())
+        answer.lane.outstanding += 1
+        level.queued += 1
+        self._set_timer(call, call.deadline)
+
+    def _set_timer(self, call: Call, due: float) -> None:
+        if due < math.inf:
+            call.timer = call.answer.get_loop().call_later(due - monotonic(), self._on_timer, call, due)
+
+    def _on_timer(self, call: Call, due: float) -> None:
+        binding = call.answer.binding_deadline()
+        if due < binding and not call.may_expire:
+            self._planner.postpone(call, binding)
+            self._set_timer(call, binding)
+        else:
+            call.answer.kind.level.missed_deadlines += 1
+            self._fail(call.answer, DeadlineExceeded("Request timeout expired"))
+
+    # Running
+
+    def _run_unqueued(self, answers: list[Answer]) -> None:
+        feeds, rows, began = [each.inputs for each in answers], [each.kind.layout.rows for each in answers], monotonic()
+        for answer in answers:
+            answer.started = began
+        execution = Execution(answers, feeds, rows, self._inline_options)
+        execution.run()
+        self._count(execution, sum(map(_SIZE, answers)), monotonic() - began, 1)
+        self._answer(answers, execution.outcomes, execution.phases)
+
     def _carry_out_plan(self) -> bool:
         """Return whether anything ran inline, after which there is more to plan."""
         now = monotonic()
@@ -200,122 +231,147 @@ class Scheduler:
             execution.level.preemptions += 1
         for batch in plan.resume:
             self._executions[batch].options.resume()
-        started = [self._open(batch, now) for batch in plan.start]
-        for execution in started:
-            if not execution.batch.inline:
-                self._hand_to_thread(execution)
-        inline = [execution for execution in started if execution.batch.inline]
-        for execution in inline:
-            execution.run()
-            self._finish(execution)
+        for batch in plan.start:
+            self._open(batch, now)
+            if not batch.inline:
+                self._hand_to_thread(batch)
+        inline = [batch for batch in plan.start if batch.inline]
+        for batch in inline:
+            self._executions[batch].run()
+            self._finish(batch)
         return bool(inline)
 
-    def _open(self, batch: Batch, now: float) -> Execution:
-        options = self._inline_options if batch.inline else rt.RunOptions()
-        options.priority = max(_FIRST_BULK_PRIORITY - batch.flow.priority, 0)
-        execution = self._executions[batch] = Execution(batch, options)
+    def _open(self, batch: Batch, now: float) -> None:
+        options = self._inline_options
+        if not batch.inline:
+            options = rt.RunOptions()
+            options.threads, options.priority = batch.threads, max(_FIRST_BULK_PRIORITY - batch.flow.priority, 0)
+        pieces = cast(list[tuple[Call, int, int]], batch.pieces)
+        answers, rows = [call.answer for call, _, _ in pieces], [stop - start for _, start, stop in pieces]
+        feeds = [call.feed(start, stop) for call, start, stop in pieces]
+        execution = self._executions[batch] = Execution(answers, feeds, rows, options)
         execution.lane.outstanding += 1
-        for piece in batch.pieces:
-            call = cast(Call, piece.job)
-            if call.started is None:
-                call.started = now
-                call.level.queued -= 1
-        return execution
+        for answer in answers:
+            if answer.started is None:
+                answer.started = now
+                execution.level.queued -= 1
 
-    def _hand_to_thread(self, execution: Execution) -> None:
-        loop = asyncio.get_running_loop()
+    def _hand_to_thread(self, batch: Batch) -> None:
+        loop, execution = asyncio.get_running_loop(), self._executions[batch]
 
         def task() -> None:
             execution.run()
             with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits for the answer
-                loop.call_soon_threadsafe(self._on_return, execution)
+                loop.call_soon_threadsafe(self._on_return, batch)
 
         try:
             self._runners.submit(task, len(self._executions))
         except RuntimeError as error:  # the system has no thread to give
-            execution.report.clean = False
-            execution.report.outcomes = [(piece, error) for piece in execution.batch.pieces]
-            loop.call_soon(self._on_return, execution)
+            execution.clean, execution.outcomes = False, [error] * len(batch.pieces)
+            loop.call_soon(self._on_return, batch)
 
-    def _on_return(self, execution: Execution) -> None:
-        self._finish(execution)
+    def _on_return(self, batch: Batch) -> None:
+        self._finish(batch)
         # Not deferred: the engine would idle while the loop writes out the answers.
         self._dispatch()
 
-    def _finish(self, execution: Execution) -> None:
-        batch, lane, report, now = execution.batch, execution.lane, execution.report, monotonic()
-        self._planner.finish(batch, now)
-        del self._executions[batch]
-        phases = report.phases
+    # Answering
+
+    def _finish(self, batch: Batch) -> None:
+        execution = self._executions.pop(batch)
+        self._planner.finish(batch, monotonic())
+        self._count(execution, batch.size, batch.ran, batch.threads)
+        answers, outcomes = [], []
+        for piece, outcome in zip(batch.pieces, execution.outcomes):
+            call = cast(Call, piece.job)
+            if call.settled:
+                continue
+            if piece.stop - piece.start < call.rows and isinstance(outcome, list):
+                self._collect(call, piece, outcome, execution.phases)
+            else:
+                answers.append(call.answer)
+                outcomes.append(outcome)
+        execution.outcomes.clear()  # an error's traceback leads back here, and the cycle would hold the arrays
+        self._answer(answers, outcomes, execution.phases)
+        execution.lane.outstanding -= 1
+        self._release_if_drained(execution.lane)
+
+    def _count(self, execution: Execution, size: int, seconds: float, threads: int) -> None:
+        lane, phases, rows = execution.lane, execution.phases, sum(execution.rows)
         # The engine's time includes pauses, and the planner's includes the wait for the event loop.
-        phases.infer = min(phases.infer, batch.ran)
-        execution.level.thread_seconds += batch.ran * batch.threads
-        if report.clean:
+        phases.infer = min(phases.infer, seconds)
+        execution.level.thread_seconds += seconds * threads
+        if execution.clean:
             execution.route.warm = True
             if execution.was_warm:
-                lane.profile.cost.observe(batch.size, phases.merge + phases.infer + phases.split, batch.threads)
-        lane.stats.count_execution(batch.rows, phases)
-        execution.level.batch_rows.observe(batch.rows)
-        for piece, outcome in report.outcomes:
-            if piece.job.settled:
-                continue
-            if isinstance(outcome, BaseException):
-                self._fail(cast(Call, piece.job), as_server_error(outcome))
-            else:
-                self._deliver(piece, outcome, phases, now)
-        report.outcomes.clear()  # an error's traceback leads back here, and the cycle would hold the arrays
-        lane.outstanding -= 1
-        self._release_if_drained(lane)
+                lane.profile.cost.observe(size, phases.merge + phases.infer + phases.split, threads)
+        lane.stats.count_execution(rows, phases)
+        execution.level.batch_rows.observe(rows)
 
-    def _deliver(self, piece: Piece, outputs: list[Any], phases: Phases, now: float) -> None:
-        call = cast(Call, piece.job)
-        if piece.stop - piece.start < call.rows:
-            parts = call.parts = call.parts or Parts()
-            parts.add(piece, outputs, phases)
-            if parts.rows < call.rows:
-                return
+    def _collect(self, call: Call, piece: Piece, outputs: list[Any], phases: Phases) -> None:
+        parts = call.parts = call.parts or Parts()
+        parts.add(piece, outputs, phases)
+        if parts.rows == call.rows:
             try:
-                outputs, phases = parts.joined(), parts.phases
+                self._answer([call.answer], [parts.joined()], parts.phases)
             except (ValueError, MemoryError) as error:
-                self._fail(call, as_server_error(error))
-                return
-        stats = call.lane.stats
-        assert call.started is not None
-        stats.rows += call.rows
-        stats.compute.add(phases)
-        call.level.latency.observe(now - call.arrived)
-        call.level.queue_time.observe(call.started - call.arrived)
-        self._settle(call)
-        cast(Answer, call.future).started = call.started
-        call.future.set_result(outputs)
+                self._fail(call.answer, as_server_error(error))
 
-    def _fail(self, call: Call, error: ServerError) -> None:
-        self._abort(call, error.reason)
-        call.future.set_exception(error)
+    def _answer(self, answers: list[Answer], outcomes: list[Outcome], phases: Phases) -> None:
+        """Give requests of one flow their outputs or errors, and count the successes together."""
+        if not answers:
+            return
+        stats, level = answers[0].lane.stats, answers[0].kind.level
+        now, rows, latencies, waits = monotonic(), 0, [], []
+        for answer, outcome in zip(answers, outcomes):
+            if isinstance(outcome, BaseException):
+                self._fail(answer, as_server_error(outcome))
+                continue
+            if answer.call:
+                self._settle(answer.call)
+            answer.set_result(outcome)
+            del answer.lane, answer.inputs
+            rows += answer.kind.layout.rows
+            latencies.append(now - answer.arrived)
+            waits.append(answer.started - answer.arrived)
+        outcomes.clear()  # an error's traceback leads back to them, and the cycle would hold the arrays
+        stats.rows += rows
+        stats.compute.add(phases, len(latencies))
+        level.latency.observe(*latencies)
+        level.queue_time.observe(*waits)
 
-    def _abort(self, call: Call, reason: str) -> None:
-        """End a call without an answer, and stop the batches that ran only for it."""
-        now = monotonic()
-        call.lane.stats.count_failure(reason, now - call.arrived)
-        if call.started is None:
-            call.level.queued -= 1
-        self._settle(call)
-        for batch in self._planner.withdraw(call, now):
-            execution = self._executions[batch]
-            execution.options.terminate = True
-            execution.terminated_at = now
-        self._release_if_drained(call.lane)
-        self._dispatch_soon()
+    def _refuse(self, answer: Answer, refusal: Refusal) -> None:
+        answer.kind.level.refusals[refusal.cause] += 1
+        self._fail(answer, Overloaded(refusal.message, retry_after=refusal.retry_after))
+
+    def _fail(self, answer: Answer, error: ServerError) -> None:
+        self._abort(answer, error.reason)
+        answer.set_exception(error)
+
+    def _abort(self, answer: Answer, reason: str = "CANCELED") -> None:
+        """End a request without outputs, and stop the batches that ran only for it."""
+        now, lane = monotonic(), answer.lane
+        lane.stats.count_failure(reason, now - answer.arrived)
+        if call := answer.call:
+            if answer.started is None:
+                answer.kind.level.queued -= 1
+            self._settle(call)
+            for batch in self._planner.withdraw(call, now):
+                execution = self._executions[batch]
+                execution.options.terminate = True
+                execution.terminated_at = now
+            self._release_if_drained(lane)
+            self._dispatch_soon()
+        del answer.lane, answer.inputs
 
     def _settle(self, call: Call) -> None:
-        call.settled = True
-        call.inputs, call.parts = {}, None
-        cast(Answer, call.future).on_cancel = None  # breaks the cycle, so that arrays are freed without the collector
+        call.settled, call.parts = True, None
+        call.answer.call = None  # breaks the cycle, so that arrays are freed without the collector
         if call.timer is not None:
             call.timer.cancel()
             call.timer = None
         self._admission.release(call)
-        call.lane.outstanding -= 1
+        call.answer.lane.outstanding -= 1
 
     def _release_if_drained(self, lane: Lane) -> None:
         if lane.retiring and not lane.outstanding and lane in self._lanes:

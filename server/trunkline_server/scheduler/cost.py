@@ -18,6 +18,8 @@ INLINE_SECONDS = 0.0005
 """Below this, handing a run to a thread costs a good part of what the run does."""
 SPREAD_COST = 0.0005
 """What each thread of a run adds to its time, in waking and waiting."""
+AMORTISED = 4
+"""A batch is large enough once the rest of its cost is this many times its fixed cost."""
 
 _DECAY = 0.9
 _OUTLIER = 4
@@ -57,6 +59,10 @@ class CostModel:
         if not self._weight:
             return limit
         return max(1, min(limit, round(math.sqrt(self.estimate(size) / SPREAD_COST))))
+
+    def ample_size(self) -> float:
+        """Return the size from which a larger batch would be hardly more efficient."""
+        return AMORTISED * self.fixed / self.rate if self.rate else math.inf
 
     def observe(self, size: int, seconds: float, threads: int) -> None:
         if seconds * threads < INLINE_SECONDS and size <= self.quick_bytes and size <= self.largest:

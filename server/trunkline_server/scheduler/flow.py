@@ -72,12 +72,29 @@ class Flow:
     def unfinished(self) -> float:
         return sum(batch.remaining_cost for batch in self.batches)
 
-    def next_size(self) -> int:
+    def shares(self, now: float, threads: int) -> int:
+        """Return how many batches the queue should make side by side, each on its share of the threads.
+
+        They end as soon as one batch on all the threads would. But no thread waits for another, whether at the end of
+        a step, between two batches, or while the event loop has its core.
+        """
+        head, cost = self.head(), self.profile.cost
+        shares = min(threads, int(self.waiting_size / max(head.waiting_size, cost.ample_size(), 1)))
+        if head.merge_key is None or shares < 2:
+            return 1
+        in_time = self.size_limit(shares) <= self._size_in_time(head.deadline - now, threads // shares)
+        return shares if in_time else 1
+
+    def size_limit(self, shares: int) -> int:
+        batch_bytes = self.profile.cost.batch_bytes
+        return batch_bytes if shares == 1 else min(batch_bytes, -(-self.waiting_size // shares))
+
+    def next_size(self, shares: int = 1) -> int:
         """Return about how large the next batch will be."""
         head = self.head()
         if head.merge_key is None:
             return head.size
-        return max(head.size_of(1), min(self.waiting_size, self.profile.cost.batch_bytes))
+        return max(head.size_of(1), min(self.waiting_size, self.size_limit(shares)))
 
     def skip_hopeless(self, now: float, threads: int) -> None:
         """Give others the time of jobs that can no longer end in time. Their timers still fail them when due.
@@ -100,8 +117,6 @@ class Flow:
             head.next_row = head.rows
             return Batch(self, [Piece(head, 0, head.rows)], head.size, head.rows, head.deadline)
 
-        if batch := self._take_all(head, size_limit):
-            return batch
         batch = Batch(self, [], 0, 0, head.deadline)
         size_limit = min(size_limit, max(head.waiting_size, self._size_in_time(head.deadline - now, threads)))
         widest = 0
@@ -121,25 +136,6 @@ class Flow:
                 break
         for entry in passed:
             heapq.heappush(self._heap, entry)
-        return batch
-
-    def _take_all(self, head: Job, size_limit: int) -> Batch | None:
-        """The usual case for a quick model, in which picking jobs one by one would cost more than running them."""
-        if self.waiting_size > size_limit or len(self.jobs) > 4 * LOOKAHEAD:
-            return None
-        if self.timed_size or head.max_padding < math.inf:
-            return None
-        key = head.merge_key
-        pieces = [Piece(job, job.next_row, job.rows) for job in self.jobs if job.merge_key == key]
-        rows = sum([stop - start for _, start, stop in pieces])
-        if len(pieces) < len(self.jobs) or 0 < self.profile.max_rows < rows:
-            return None
-        batch = Batch(self, pieces, self.waiting_size, rows, math.inf)
-        for job in self.jobs:
-            job.next_row, job.ticket = job.rows, 0
-        self.jobs.clear()
-        self._heap.clear()
-        self.waiting_size, self.latest_deadline = 0, -math.inf
         return batch
 
     def _rows_that_fit(self, batch: Batch, job: Job, size_limit: int) -> int:

@@ -1,29 +1,26 @@
-"""A loaded model as the scheduler sees it, and a call to one."""
+"""A loaded model as the scheduler sees it."""
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
-
-import numpy as np
 
 import trunkline as rt
 from trunkline.bounded import Bounded
-from trunkline.session.batching import Batching, Padding
+from trunkline.session.batching import Batching, Feed, Padding
 from trunkline.session.padded import PaddedRuns
 from trunkline_server.scheduler.cost import BATCH_COST, TEXT_BATCH_COST, CostModel
 from trunkline_server.scheduler.flow import Flow
-from trunkline_server.scheduler.route import Route
+from trunkline_server.scheduler.route import Layout, Route
 from trunkline_server.scheduler.settings import LevelPolicy, QueuePolicy
-from trunkline_server.scheduler.work import Job, Piece, Profile
+from trunkline_server.scheduler.work import Profile
 from trunkline_server.telemetry import LevelStats, ModelStats
-from trunkline_server.telemetry.stats import Phases
 
 logger = logging.getLogger("trunkline")
 
 MAX_ROUTES = 256
+MAX_KINDS = 2048
 
 
 class Session(Protocol):
@@ -36,13 +33,29 @@ class Session(Protocol):
     def weight_usage(self) -> Mapping[Any, int]: ...
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Kind:
+    """All that follows from a request's outputs, priority and shapes, worked out once for every request like it."""
+
+    route: Route
+    layout: Layout
+    flow: Flow
+    policy: LevelPolicy
+    level: LevelStats
+    predictable: bool
+
+    @property
+    def may_inline(self) -> bool:
+        return self.predictable and self.route.warm
+
+
 class Lane:
     """The handle of one session in the scheduler."""
 
     def __init__(self, session: Session, policy: QueuePolicy, stats: ModelStats) -> None:
         self.session = session
         self.padded_runs = PaddedRuns(session) if isinstance(session, rt.InferenceSession) else None
-        self.may_compile = isinstance(session, rt.InferenceSession) and len(session.get_providers()) > 1
+        self._may_compile = isinstance(session, rt.InferenceSession) and len(session.get_providers()) > 1
         """Providers other than the CPU's may compile for a new shape, which must not hold up the event loop."""
         self.policy = policy
         self.stats = stats
@@ -51,7 +64,8 @@ class Lane:
         """Unanswered requests and unfinished batches."""
         self.drained = asyncio.Event()
         self._routes: Bounded[tuple[str, ...], Route] = Bounded(MAX_ROUTES)
-        self._levels: dict[int, tuple[Flow, LevelPolicy, LevelStats]] = {}
+        self._kinds: Bounded[Hashable, Kind] = Bounded(MAX_KINDS)
+        self._flows: dict[int, Flow] = {}
 
         proof = session.batching()
         cost = CostModel(TEXT_BATCH_COST if proof.works_on_strings else BATCH_COST)
@@ -73,17 +87,20 @@ class Lane:
         elif not self.batched:
             logger.info("requests run singly: %s", self.batching_reason, extra=fields)
 
-    def level(self, priority: int) -> tuple[Flow, LevelPolicy, LevelStats]:
-        """Return the queue, policy and counters for requests of this priority."""
-        if priority not in self._levels:
-            self._levels[priority] = (
-                Flow(self.profile, priority),
-                self.policy.level(priority),
-                self.stats.level(priority),
-            )
-        return self._levels[priority]
+    def kind_of(self, inputs: Feed, outputs: tuple[str, ...], priority: int, most_urgent: int) -> Kind:
+        key: tuple[Any, ...] = (outputs, priority, most_urgent)
+        for name, array in inputs.items():
+            key += name, array.dtype, array.shape
+        if kind := self._kinds.get(key):
+            return kind
+        route, priority = self._route(outputs), max(self.policy.priority_for(priority), most_urgent)
+        if priority not in self._flows:
+            self._flows[priority] = Flow(self.profile, priority)
+        layout, policy, level = route.layout_of(inputs), self.policy.level(priority), self.stats.level(priority)
+        predictable = layout.predictable and not self._may_compile
+        return self._kinds.put(key, Kind(route, layout, self._flows[priority], policy, level, predictable))
 
-    def route(self, outputs: tuple[str, ...]) -> Route:
+    def _route(self, outputs: tuple[str, ...]) -> Route:
         if route := self._routes.get(outputs):
             return route
         proof = self.session.batching(outputs)
@@ -96,39 +113,3 @@ class Lane:
 
     def _padding(self, proof: Batching) -> Padding | None:
         return proof.padding if self.policy.packing and self._merges(proof) else None
-
-
-@dataclass(slots=True)
-class Parts:
-    """The finished pieces of a call."""
-
-    outputs: dict[int, list[Any]] = field(default_factory=dict)
-    """By first row."""
-    rows: int = 0
-    phases: Phases = field(default_factory=Phases)
-
-    def add(self, piece: Piece, outputs: list[Any], phases: Phases) -> None:
-        self.outputs[piece.start] = outputs
-        self.rows += piece.stop - piece.start
-        self.phases.add(phases)
-
-    def joined(self) -> list[Any]:
-        return [
-            np.concatenate(column) if isinstance(column[0], np.ndarray) else list(itertools.chain(*column))
-            for column in zip(*(self.outputs[start] for start in sorted(self.outputs)))
-        ]
-
-
-@dataclass(slots=True, eq=False)
-class Call(Job):
-    """A job with its arrays and its caller. Those are assigned, which is several times faster than keywords."""
-
-    lane: Lane = field(init=False)
-    route: Route = field(init=False)
-    level: LevelStats = field(init=False)
-    inputs: Mapping[str, np.ndarray] = field(init=False)
-    future: asyncio.Future[list[Any]] = field(init=False)
-    timer: asyncio.TimerHandle | None = None
-    started: float | None = None
-    parts: Parts | None = None
-    """Set once a piece of a call that was cut has finished."""

@@ -52,6 +52,10 @@ class Planner:
         """Whether the passing of time alone can change the plan, so that one is due every `QUANTUM`."""
         return len(self.flows) > 1
 
+    def is_clear_for(self, flow: Flow) -> bool:
+        """Whether new work of this flow has nothing ahead of it: no work of its own, and none more urgent."""
+        return not self.flows or (flow not in self.flows and flow.priority <= min(self._active))
+
     def running_time(self, batch: Batch, now: float) -> float:
         return batch.ran + (now - self._now if batch.running else 0.0)
 
@@ -124,7 +128,7 @@ class Planner:
                     break
                 free -= threads
                 flow.skip_hopeless(self._now, self.threads)
-                self._start(flow, threads, flow.profile.cost.batch_bytes, chosen, plan)
+                self._start(flow, threads, flow.size_limit(flow.shares(self._now, self.threads)), chosen, plan)
             # Narrow batches that took each other's place would keep a wide one out for ever, so none more begins.
             draining = draining or self._waits_for_peers(flow, available, chosen)
         return free
@@ -151,12 +155,18 @@ class Planner:
         return batch.threads
 
     def _threads_for_new(self, flow: Flow, free: int) -> int:
-        """A batch keeps its thread count for life, so it waits rather than start with half of what it could use."""
+        """A batch keeps its thread count for life, so it starts with half of what it could use, or less, only if
+        it would end later by waiting for its model's other batches.
+        """
         if free <= 0 or len(self.batches) >= self.threads + SPARE_BATCHES:
             return 0
-        profile = flow.profile
-        wanted = profile.cost.threads_for(flow.next_size(), min(self.threads, profile.max_threads or self.threads))
-        return min(wanted, free) if 2 * free > wanted else 0
+        shares, cost = flow.shares(self._now, self.threads), flow.profile.cost
+        size, limit = flow.next_size(shares), -(-self.threads // shares)
+        wanted = cost.threads_for(size, min(limit, flow.profile.max_threads or limit))
+        if 2 * free > wanted:
+            return min(wanted, free)
+        wait = min([batch.remaining_cost / batch.threads for batch in flow.batches], default=0.0)
+        return free if cost.estimate(size) * (1 / free - 1 / wanted) < wait else 0
 
     def _start_inline(self, flow: Flow, chosen: set[Batch], plan: Plan) -> bool:
         if not flow.jobs or flow.batches:

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Feed, Padding
 
-MAX_LAYOUTS = 1024
 MAX_FREE_PADDING = 8.0
 """Where the engine skips padding, it still takes memory in the merged inputs and outputs."""
 MAX_COMPUTED_PADDING = 1.15
@@ -54,13 +52,8 @@ class Route:
         self._proof = proof
         self._merges = merges
         self._identity = object()
-        self._layouts: Bounded[Hashable, Layout] = Bounded(MAX_LAYOUTS)
 
     def layout_of(self, inputs: Feed) -> Layout:
-        key = tuple([(name, array.dtype, array.shape) for name, array in inputs.items()])
-        return self._layouts.get(key) or self._layouts.put(key, self._examine(inputs))
-
-    def _examine(self, inputs: Feed) -> Layout:
         nbytes = sum(array.nbytes for array in inputs.values())
         text_inputs = tuple(name for name, array in inputs.items() if array.dtype.hasobject)
         covered = self._proof.covers(inputs)

@@ -30,9 +30,11 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.sum = 0.0
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
+    def observe(self, *values: float) -> None:
+        counts, bounds = self.counts, self.bounds
+        for value in values:
+            counts[bisect_left(bounds, value)] += 1
+        self.sum += sum(values)
 
     @property
     def count(self) -> int:
@@ -66,11 +68,11 @@ class Phases:
     infer: float = 0.0
     split: float = 0.0
 
-    def add(self, other: "Phases") -> None:
-        self.count += 1
-        self.merge += other.merge
-        self.infer += other.infer
-        self.split += other.split
+    def add(self, other: "Phases", times: int = 1) -> None:
+        self.count += times
+        self.merge += times * other.merge
+        self.infer += times * other.infer
+        self.split += times * other.split
 
     def durations(self) -> dict[str, dict[str, int]]:
         return {

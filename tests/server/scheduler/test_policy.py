@@ -69,7 +69,7 @@ def test_urgent_requests_do_not_wait_for_bulk_work(same_model):
     urgent = [Request(model, 0.5 + 0.05 * index, priority=1) for index in range(40)]
     simulation = Simulation().run(bulk + urgent, until=3)
     assert [request.latency for request in urgent] == pytest.approx([0.005] * 40)
-    assert simulation.preemptions == {9: 40}
+    assert simulation.preemptions == {9: 40 * (2 if same_model else 1)}  # rows that batch make a batch on each thread
 
 
 def test_a_paused_batch_loses_no_work():
@@ -157,7 +157,7 @@ def test_a_cancelled_request_stops_costing_compute():
 def test_a_batch_goes_on_for_the_mates_of_a_cancelled_request():
     model = Model(0.01).warmed()
     requests = [Request(model, 0, cancel_after=0.001), Request(model, 0)]
-    simulation = Simulation().run(requests)
+    simulation = Simulation(threads=1).run(requests)
     assert [request.outcome for request in requests] == ["cancelled", "answered"]
     assert len(simulation.batches) == 1
 
@@ -167,6 +167,25 @@ def test_small_runs_go_side_by_side_on_many_cores_and_a_large_one_takes_them_all
     assert Simulation(threads=32).run([Request(small, 0) for _ in range(100)]).peak_running == 16
     (batch,) = Simulation(threads=32).run([Request(Model(2.0, batched=False).warmed(), 0)]).batches
     assert batch.threads == 32
+
+
+@pytest.mark.parametrize(
+    ("fixed_cost", "timeout", "threads"), [(0.001, math.inf, [1, 1]), (0.1, math.inf, [2]), (0.001, 0.05, [2])]
+)
+def test_a_queue_is_shared_out_among_threads_unless_fixed_cost_or_a_deadline_forbids(fixed_cost, timeout, threads):
+    model = Model(0.008, fixed_cost).warmed()
+    requests = [Request(model, 0, timeout=timeout), *(Request(model, 0) for _ in range(15))]
+    simulation = Simulation().run(requests, until=0.001)
+    assert [batch.threads for batch in simulation.batches] == threads
+
+
+@pytest.mark.parametrize(("early", "latency"), [(0.007, 0.008), (0.001, 0.001 + 0.004)])
+def test_a_request_takes_a_lone_free_thread_unless_waiting_for_both_ends_it_sooner(early, latency):
+    model = Model(0.008).warmed()
+    late = Request(model, 0.024 - early)
+    simulation = Simulation().run([Request(model, 0, rows=2), Request(model, 0, rows=3), late])
+    assert [(batch.rows, batch.threads) for batch in simulation.batches[:2]] == [(2, 1), (3, 1)]
+    assert late.latency == pytest.approx(latency)
 
 
 def test_only_runs_known_to_be_quick_go_inline():

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ import trunkline as rt
 from trunkline.errors import InvalidArgument, Terminated
 from trunkline.session.batching import Batching, Padding
 from trunkline_server.errors import DeadlineExceeded, InvalidRequest, Overloaded, ServerError
-from trunkline_server.scheduler import LevelPolicy, QueuePolicy, Scheduler, SchedulerLimits, cost
+from trunkline_server.scheduler import LevelPolicy, QueuePolicy, Scheduler, SchedulerLimits, core, cost
+from trunkline_server.scheduler.planner import Planner
 from trunkline_server.telemetry import Metrics
 
 ROWS_APART = Batching(True)
@@ -265,13 +267,17 @@ async def test_a_batch_stops_only_when_all_its_callers_have_left():
 @on_loop
 async def test_refusals_come_at_once_and_evictions_reach_their_callers():
     policy = QueuePolicy(levels={7: LevelPolicy(max_queue_size=1)})
-    scheduler, lane = serve(Scripted(), policy, max_queued_bytes=10_000)
+    scheduler, lane = serve(session := Scripted(held=True), policy, max_queued_bytes=10_000)
     kept = scheduler.submit(lane, rows(1), ["sum"], priority=7)
-    with pytest.raises(Overloaded, match="Exceeds maximum queue size"):
-        scheduler.submit(lane, rows(1), ["sum"], priority=7)
+    refused = scheduler.submit(lane, rows(1), ["sum"], priority=7)
     evicted = scheduler.submit(lane, rows(1), ["sum"], priority=9)
+    await asyncio.sleep(0)
+    with pytest.raises(Overloaded, match="Exceeds maximum queue size"):
+        refused.result()
     urgent = scheduler.submit(lane, rows(1), ["sum"], priority=1)
+    await asyncio.sleep(0)
     assert evicted.exception().retry_after > 0
+    session.released.set()
     await asyncio.gather(kept, urgent)
     assert (lane.stats.failures["REJECTED"], lane.stats.levels["9"].refusals["evicted"]) == (2, 1)
 
@@ -284,6 +290,73 @@ async def test_quick_runs_stay_on_the_loop_if_values_cannot_slow_them(predictabl
     for outputs in (["sum"], ["sum"], ["sum"], ["double"]):
         await scheduler.submit(lane, rows(1), outputs)
     assert [thread is threading.current_thread() for thread in session.threads] == [False, False, predictable, False]
+
+
+async def serve_quick(monkeypatch, proof=ROWS_APART, policy=None):
+    """A model that has shown itself quick, with its scheduler. Only what follows is in the session's records."""
+    monkeypatch.setattr(cost, "INLINE_SECONDS", 30.0)
+    monkeypatch.setattr(core, "INLINE_TURN", 30.0)
+    monkeypatch.setattr(core, "LONGEST_GATHERING", 30.0)
+    scheduler, lane = serve(session := Scripted(replace(proof, predictable=True)), policy)
+    for _ in range(2):
+        await scheduler.submit(lane, rows(1), ["sum"])
+    session.feeds.clear()
+    return scheduler, lane
+
+
+@pytest.mark.parametrize(
+    ("proof", "policy", "batches"),
+    [
+        (ROWS_APART, QueuePolicy(), [[1, 2, 3, 4]]),
+        (ROWS_APART, QueuePolicy(max_batch_rows=3), [[1, 2], [3], [4]]),
+        (MIXING, QueuePolicy(), [[1, 2], [3], [4]]),
+    ],
+)
+@on_loop
+async def test_quick_requests_skip_the_queue_and_keep_the_rules_of_batching(proof, policy, batches, monkeypatch):
+    scheduler, lane = await serve_quick(monkeypatch, proof, policy)
+    monkeypatch.setattr(Planner, "enqueue", None)
+    answers = await asyncio.gather(*(scheduler.submit(lane, feed, ["sum"]) for feed in (rows(1, 2), rows(3), rows(4))))
+    assert [answer[0].tolist() for answer in answers] == [[1, 2], [3], [4]]
+    assert [feed["x"].ravel().tolist() for feed in lane.session.feeds] == batches
+    level = lane.stats.levels["5"]
+    assert (lane.stats.successes, lane.stats.rows, level.latency.count, level.queue_time.count) == (5, 6, 5, 5)
+
+
+@on_loop
+async def test_a_quick_request_fails_expires_or_is_cancelled_alone(monkeypatch):
+    scheduler, lane = await serve_quick(monkeypatch)
+    good, bad, gone = (scheduler.submit(lane, rows(n), ["sum"]) for n in (1, -1, 3))
+    gone.cancel()
+    answers = await asyncio.gather(good, bad, return_exceptions=True)
+    assert (answers[0][0].item(), type(answers[1])) == (1, InvalidRequest)
+    assert lane.session.feeds[0]["x"].ravel().tolist() == [1, -1]
+    late, good = scheduler.submit(lane, rows(1), ["sum"], deadline=0.0), scheduler.submit(lane, rows(2), ["sum"])
+    answers = await asyncio.gather(late, good, return_exceptions=True)
+    assert (type(answers[0]), answers[1][0].item()) == (DeadlineExceeded, 2)
+    assert lane.stats.failures == {"REJECTED": 1, "CANCELED": 1, "BACKEND": 0, "OTHER": 1}
+
+
+@on_loop
+async def test_quick_requests_of_successive_turns_share_a_batch_but_an_urgent_one_goes_first(monkeypatch):
+    scheduler, lane = await serve_quick(monkeypatch)
+    answers = []
+    for value, priority in (1, 5), (2, 5), (3, 1):
+        await asyncio.sleep(0)
+        answers.append(scheduler.submit(lane, rows(value), ["sum"], priority))
+    await asyncio.gather(*answers)
+    assert [feed["x"].ravel().tolist() for feed in lane.session.feeds] == [[3], [1, 2]]
+
+
+@on_loop
+async def test_a_quick_request_waits_for_more_urgent_work(monkeypatch):
+    scheduler, lane = await serve_quick(monkeypatch)
+    urgent_lane = scheduler.register("u", "1", urgent := Scripted(held=True))
+    answers = [scheduler.submit(lane, rows(1), ["sum"]), scheduler.submit(urgent_lane, rows(2), ["sum"], priority=1)]
+    await asyncio.sleep(0)
+    assert not lane.session.feeds
+    urgent.released.set()
+    await asyncio.gather(*answers)
 
 
 @pytest.mark.parametrize("cancelled", [False, True])

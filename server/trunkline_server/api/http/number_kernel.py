@@ -6,6 +6,7 @@ too near the middle between two doubles is left to the caller, with its place in
 
 import ctypes
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -14,12 +15,14 @@ import numpy as np
 
 from trunkline.providers.cpu import jit
 from trunkline.providers.cpu.jit import BOOL, F64, I64, U8, Function, Pointer, Val
+from trunkline.providers.cpu.jit.values import vector_of
 from trunkline_server.api.tensors import MAX_RANK
 
-U64 = np.dtype(np.uint64)
+I8, U64 = np.dtype(np.int8), np.dtype(np.uint64)
 WORD = 8
 """The text is read this many bytes at a time, so it must be at least this long."""
 
+_WINDOW = 32
 _LEAST_POWER, _MOST_POWER = -342, 308
 _EVERY_BYTE = 0x0101010101010101
 _MOST_DIGITS = 19
@@ -146,13 +149,60 @@ class _Reader:
         """Read elements for as long as only "," or ", " parts them, and give the state that follows."""
         state, going = self.f.variable(_AFTER_VALUE), self.f.variable(True, BOOL)
         with self.f.while_(lambda: going.value):
+            self.read_plain_numbers()
             self.read_element()
             word = self.word()
             comma, spaced = word.to(U8).equals(ord(",")), (word & 0xFFFF).equals(int.from_bytes(b", ", "little"))
             self.position.value += comma.to(I64) + spaced.to(I64)
             state.value = comma.select(_AFTER_COMMA, _AFTER_VALUE)
-            going.value = comma & (self.word().to(U8) - ord("-") <= ord("9") - ord("-"))
+            going.value = comma & _starts_a_number(self.word().to(U8))
         return state.value
+
+    def read_plain_numbers(self) -> None:
+        """The usual text, read as vectors and with no branch on a number's length, which a processor cannot predict.
+
+        This takes decimals such as -12.5 that have another number next, and leaves all else to `read_element`.
+        """
+        f, going = self.f, self.f.variable(True, BOOL)
+
+        def has_room() -> Val:
+            within = (self.position.value > _WINDOW) & (self.position.value + _WINDOW + 2 < self.length)
+            return going.value & within & (self.count.value < self.capacity)
+
+        with f.while_(has_room), ExitStack() as conditions:
+
+            def require(condition: Val) -> None:
+                conditions.enter_context(f.when(condition))
+
+            going.value, text = False, self.text + self.position.value
+            window, negative = text.load(_WINDOW), text[0].equals(ord("-"))
+            size = self.count_zeros("cttz", window.equals(ord(",")).bitmask() | 1 << _WINDOW)
+            sign, end = negative.to(I64), f.const(1) << size
+            others = (window - ord("0") > 9).bitmask() & end - 1 ^ sign
+            require((others & others - 1).equals(0) & (size <= 3 * WORD))
+            has_point, point = others.differs(0), self.count_zeros("cttz", others | end)
+            whole, places = point - sign, size - point - has_point.to(I64)
+            require(~has_point | text[point].equals(ord(".")) & (places > 0))
+            require(whole.equals(1) | (whole > 1) & text[sign].differs(ord("0")))
+            following = size + 1 + text[size + 1].equals(ord(" ")).to(I64)
+            require(_starts_a_number(text[following]))
+            require(self.read_digits_before(text + size, whole, places))
+            self.convert(negative, ~has_point)
+            require(self.decided.value)
+            self.out[self.count.value] = self.result.value
+            self.count.value += 1
+            self.position.value += following
+            going.value = True
+
+    def read_digits_before(self, end: Pointer, whole: Val, places: Val) -> Val:
+        """Read up to 24 digits, so many on each side of a point if there is one, and give whether they fit a word."""
+        distance = vector_of([self.f.const(lane, I8) for lane in reversed(range(_WINDOW))])
+        fraction, before_point = ((end + back).load(_WINDOW) for back in (-_WINDOW, -_WINDOW - (places > 0).to(I64)))
+        joined = (distance < places.to(I8)).select(fraction, before_point) - ord("0")
+        groups = _eight_digits((distance < (whole + places).to(I8)).select(joined, 0).bits_as(U64))
+        self.digits.value = (groups.lane(1) * 10**WORD + groups.lane(2)) * 10**WORD + groups.lane(3)
+        self.power.value, self.dropped.value = -places, 0
+        return groups.lane(1) < 10 ** (_MOST_DIGITS - 2 * WORD)
 
     def read_element(self) -> None:
         f, start = self.f, self.position.value
@@ -185,61 +235,40 @@ class _Reader:
         self.fail_if(~found.value)
 
     def read_number(self, negative: Val) -> None:
-        f, start = self.f, self.position.value
+        f = self.f
         self.digits.value = self.dropped.value = 0
-        end_of_integer = f.variable(start)
-        if not self.integers:
-            with f.when(start + 2 + 3 * WORD <= self.length):
-                self.try_one_digit_and_a_fraction()
-        with f.when(self.position.value.equals(start)):
-            starts_with_zero = self.next_is("0")
-            self.fail_if(starts_with_zero & (self.read_digits() > 1))
-            self.power.value, end_of_integer.value = self.dropped.value, self.position.value
-            with f.when(self.next_is(".")):
-                self.position.value += 1
-                places = self.read_digits()
-                self.power.value = self.dropped.value - places
+        starts_with_zero = self.next_is("0")
+        self.fail_if(starts_with_zero & (self.read_digits() > 1))
+        self.power.value, end_of_integer = self.dropped.value, self.position.value
+        with f.when(self.next_is(".")):
+            self.position.value += 1
+            places = self.read_digits()
+            self.power.value = self.dropped.value - places
         with f.when(self.next_is("eE")):
             self.position.value += 1
             self.read_exponent()
+        self.convert(negative, self.position.value.equals(end_of_integer))
+
+    def convert(self, negative: Val, is_integer: Val) -> None:
         if self.integers:
-            self.make_integer(negative, self.position.value.equals(end_of_integer.value))
+            self.make_integer(negative, is_integer)
         else:
             self.make_double()
             self.result.value |= negative.to(U64) << 63
-
-    def try_one_digit_and_a_fraction(self) -> None:
-        """The form of normalised data, read with no branch on its length, which a processor cannot predict."""
-        f, text = self.f, self.text + self.position.value
-        with f.when(text[1].equals(ord("."))):
-            digits, places = (text[0] - ord("0")).to(U64), f.const(0)
-            for offset in range(0, 3 * WORD, WORD):
-                values, run = self.leading_digits((text + 2 + offset).as_type(U64).load())
-                run = places.equals(offset).select(run, 0)
-                digits, places = self.appended(digits, values, run), places + run
-            with f.when((places > 0) & (places <= _MOST_DIGITS - 1)):
-                self.digits.value, self.power.value = digits, -places
-                self.position.value += 2 + places
-
-    def leading_digits(self, word: Val) -> tuple[Val, Val]:
-        """The word with each digit's byte turned into its value, and how many digits it starts with."""
-        values = word ^ ord("0") * _EVERY_BYTE
-        # Adding 0x76 sets a byte's top bit from 10 up. A carry spoils only bytes after the first such one.
-        return values, self.count_zeros("cttz", (values + 0x76 * _EVERY_BYTE | values) & 0x80 * _EVERY_BYTE) >> 3
-
-    def appended(self, digits: Val, values: Val, run: Val) -> Val:
-        half_shift = ((WORD - run) * 4).to(U64)  # a shift by all 64 bits is undefined
-        return digits * self.small_powers[run] + _eight_digits(values << half_shift << half_shift)
 
     def read_digits(self) -> Val:
         """Append a run of digits, eight at a time while they fit, and give its length."""
         f, start = self.f, self.position.value
         last_run = f.variable(WORD)
         with f.while_(lambda: last_run.value.equals(WORD)):
-            values, run = self.leading_digits(self.word())
+            values = self.word() ^ ord("0") * _EVERY_BYTE
+            # Adding 0x76 sets a byte's top bit from 10 up. A carry spoils only bytes after the first such one.
+            run = self.count_zeros("cttz", (values + 0x76 * _EVERY_BYTE | values) & 0x80 * _EVERY_BYTE) >> 3
             fits = self.digits.value < self.small_powers[_MOST_DIGITS - run]
             with f.when(fits):
-                self.digits.value = self.appended(self.digits.value, values, run)
+                half_shift = ((WORD - run) * 4).to(U64)  # a shift by all 64 bits is undefined
+                appended = _eight_digits(values << half_shift << half_shift)
+                self.digits.value = self.digits.value * self.small_powers[run] + appended
             with f.when(~fits), f.loop(0, run) as index:
                 room = self.digits.value <= _ROOM_FOR_A_DIGIT
                 digit = values >> (index * 8).to(U64) & 0xFF
@@ -307,6 +336,10 @@ class _Reader:
         product = assign(f"mul i128 {assign(f'zext {a} to i128')}, {assign(f'zext {b} to i128')}")
         high = assign(f"lshr i128 {product}, 64")
         return Val(self.f, U64, 1, assign(f"trunc i128 {high} to i64")), a * b
+
+
+def _starts_a_number(byte: Val) -> Val:
+    return byte - ord("-") <= ord("9") - ord("-")
 
 
 def _eight_digits(values: Val) -> Val:

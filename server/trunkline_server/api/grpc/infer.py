@@ -1,8 +1,8 @@
 """The infer call over gRPC, unary and streamed."""
 
 import asyncio
-import contextlib
 import time
+from collections import deque
 from functools import lru_cache
 from typing import Any
 
@@ -24,7 +24,6 @@ _StreamResponse = message_class("inference.ModelStreamInferResponse")
 
 _INLINE_BYTES = 1 << 20
 _MAX_TENSORS = 1 << 14
-_UNATTENDED = contextlib.nullcontext()
 # For each datatype, its field of InferTensorContents and the type of that field.
 _CONTENTS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
@@ -38,15 +37,19 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 }
 
 
-async def infer(core: Core, message: Any, size: int, context: grpc.aio.ServicerContext, streamed: bool) -> bytes:
+async def infer(core: Core, message: Any, size: int, deadline: float | None, streamed: bool) -> bytes:
     """Answer a ModelInferRequest that took `size` bytes on the wire, with the serialised reply."""
     request = read_request(message) if size <= _INLINE_BYTES else await asyncio.to_thread(read_request, message)
-    if (remaining := context.time_remaining()) is not None:
-        request.deadline = time.monotonic() + remaining
+    request.deadline = deadline
     response = await core.infer(request)
     if tensors.is_slow_to_encode(response.outputs.values()):
         return await asyncio.to_thread(write_response, response, streamed)
     return write_response(response, streamed)
+
+
+def deadline_of(context: grpc.aio.ServicerContext) -> float | None:
+    remaining = context.time_remaining()
+    return None if remaining is None else time.monotonic() + remaining
 
 
 def headers_of(context: grpc.aio.ServicerContext) -> dict[bytes, bytes]:
@@ -137,45 +140,50 @@ class InferStream:
         self._core = core
         self._gate = gate
         self._context = context
-        self._room = asyncio.Semaphore(window)
-        self._replies: asyncio.Queue[asyncio.Task[bytes | ServerError] | None] = asyncio.Queue()
+        self._window = window
+        # A queue and a semaphore would do, at the cost of decoding a small request.
+        self._unanswered: deque[asyncio.Task[bytes | ServerError]] = deque()
+        self._has_work, self._has_room = asyncio.Event(), asyncio.Event()
+        self._deadline = deadline_of(context)
         self._headers = headers_of(context)
         self._errors_end_it = self._headers.get(b"triton_grpc_error") == b"true"
 
     async def run(self) -> None:
-        reader = asyncio.create_task(self._read())
+        reader, unanswered = asyncio.create_task(self._read()), self._unanswered
+        reader.add_done_callback(lambda _: self._has_work.set())
         try:
-            while pending := await self._replies.get():
-                if isinstance(reply := await pending, ServerError):
+            while unanswered or not reader.done():
+                if not unanswered:
+                    self._has_work.clear()
+                    await self._has_work.wait()
+                    continue
+                if isinstance(reply := await unanswered[0], ServerError):
                     raise reply
                 await self._context.write(reply)
-                self._room.release()
+                unanswered.popleft()
+                self._has_room.set()
             await reader
         finally:
-            reader.cancel()
-            while not self._replies.empty():
-                if pending := self._replies.get_nowait():
-                    pending.cancel()
+            for task in reader, *unanswered:
+                task.cancel()
 
     async def _read(self) -> None:
-        try:
-            while await self._room.acquire() and (data := await self._context.read()) is not grpc.aio.EOF:
-                self._replies.put_nowait(asyncio.create_task(self._answer(data)))
-        finally:
-            self._replies.put_nowait(None)
-
-    def _attend(self) -> contextlib.AbstractContextManager[None]:
-        """Each message is a call of its own, so a key that is withdrawn ends the streams that were opened with it."""
-        if not self._gate.watchful:
-            return _UNATTENDED
-        return self._gate.attend(self._gate.begin(self._headers), "grpc", "ModelStreamInfer", self._headers)
+        create_task = asyncio.get_running_loop().create_task
+        while (data := await self._context.read()) is not grpc.aio.EOF:
+            self._unanswered.append(create_task(self._answer(data)))
+            self._has_work.set()
+            if len(self._unanswered) == self._window:
+                self._has_room.clear()
+                await self._has_room.wait()
 
     async def _answer(self, data: bytes) -> bytes | ServerError:
-        message = None
+        """Each message is a call of its own, so a key that is withdrawn ends the streams that were opened with it."""
+        message, gate = None, self._gate
         try:
-            with self._attend():
-                message = parse(INFER_REQUEST, data)
-                return await infer(self._core, message, len(data), self._context, streamed=True)
+            if not gate.watchful:
+                return await infer(self._core, message := parse(INFER_REQUEST, data), len(data), self._deadline, True)
+            with gate.attend(gate.begin(self._headers), "grpc", "ModelStreamInfer", self._headers):
+                return await infer(self._core, message := parse(INFER_REQUEST, data), len(data), self._deadline, True)
         except Exception as error:
             failure = as_server_error(error)
         if self._errors_end_it or isinstance(failure, Unauthenticated):

@@ -13,7 +13,15 @@ from trunkline_server import protos
 from trunkline_server.api import tensors
 from trunkline_server.api.core import Core
 from trunkline_server.api.gate import REQUEST_ID, Gate
-from trunkline_server.api.grpc.infer import INFER_REQUEST, InferStream, headers_of, infer, parse, read_parameters
+from trunkline_server.api.grpc.infer import (
+    INFER_REQUEST,
+    InferStream,
+    deadline_of,
+    headers_of,
+    infer,
+    parse,
+    read_parameters,
+)
 from trunkline_server.errors import Unsupported, as_server_error
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -27,7 +35,7 @@ _PROBES = ("ServerLive", "ServerReady")
 
 def add_services(servers: list[grpc.aio.Server], core: Core, gate: Gate, stream_window: int) -> None:
     async def model_infer(data: bytes, context: Context) -> bytes:
-        return await infer(core, parse(INFER_REQUEST, data), len(data), context, streamed=False)
+        return await infer(core, parse(INFER_REQUEST, data), len(data), deadline_of(context), streamed=False)
 
     async def model_stream_infer(_: Any, context: Context) -> None:
         if gate.keys:

@@ -32,11 +32,12 @@ def install_arm_python():
         subprocess.run([*pip, *wheels, "--target", ROOT / "site", *PACKAGES.split()], check=True)
 
 
-def test_the_kernel_tests_pass_on_neon():
+@pytest.mark.parametrize(("processor", "targets"), [("neoverse-n1", "neon or dotprod"), ("max,sve=off", "bf16")])
+def test_the_kernel_tests_pass_on_neon(processor, targets):
     install_arm_python()
-    python = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", ROOT, ROOT / "usr/bin/python3.11"]
+    python = ["qemu-aarch64", "-cpu", processor, "-L", ROOT, ROOT / "usr/bin/python3.11"]
     without_oracle = "not (onnx_runtime or keeps_every_bit or quantised_lstm)"  # ONNX Runtime does not start there
-    tests = ["tests/engine/cpu", "-k", f"(neon or dotprod) and not compile and {without_oracle}", "--timeout=1200"]
+    tests = ["tests/engine/cpu", "-k", f"({targets}) and not compile and {without_oracle}", "--timeout=1200"]
     paths = os.pathsep.join(map(str, [PROJECT / "engine", ROOT / "site"]))
     subprocess.run(
         [*python, "-m", "pytest", "-q", *tests], check=True, cwd=PROJECT, env=os.environ | {"PYTHONPATH": paths}

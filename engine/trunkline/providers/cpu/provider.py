@@ -1,8 +1,11 @@
 """The CPU provider."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from trunkline.analysis.axes import RESHAPES
+from trunkline.errors import InvalidArgument
 from trunkline.graph import Graph, Node
 from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
@@ -21,12 +24,21 @@ from trunkline.providers.lowering import can_lower, view_rule
 from trunkline.providers.strided import Buffer
 
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+_PRECISIONS = ["fp32", "bf16"]
 _STATE_THEIR_TYPES = ("QuantizeLinear", "DequantizeLinear")
 
 
 class CpuProvider(Provider):
     name = "CPUExecutionProvider"
     multiplies_quantised = True
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        super().__init__(options)
+        self._precision = options.get("precision", "fp32").strip().lower()
+        if self._precision not in _PRECISIONS:
+            raise InvalidArgument(
+                f"the CPU provider's precision must be one of {_PRECISIONS}, not {options['precision']!r}"
+            )
 
     def claims(self, node: Node) -> bool:
         if halves.has_halves(node):
@@ -42,7 +54,7 @@ class CpuProvider(Provider):
             return None  # NumPy need not copy
         graph = halves.widened(part, Builder(known)) if any(map(halves.has_halves, part.nodes)) else part
         graph = rewrite(graph, Builder(known, primitives.RULES + integers.RULES))
-        low = CpuLowering(graph, current_target())
+        low = CpuLowering(graph, current_target(), self._precision == "bf16")
         low.wanted_frames = wanted_frames(graph)
         for work in groups(graph, [kind for kind, entry in NATIVE.items() if entry.takes_epilogue]):
             _lower(low, work)

@@ -49,13 +49,20 @@ TARGETS = {
 }
 """Best first, each with the least that it needs."""
 
-BYTE_DOT_TARGETS = {
-    name: replace(TARGETS[base], name=name, features=f"{TARGETS[base].features},+{name}")
-    for name, base in (("avx512vnni", "avx512"), ("avxvnni", "avx2"), ("dotprod", "neon"))
-}
-"""The same with an instruction that sums products of bytes. They differ only in 8-bit products."""
 
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+def _extended(**bases: str) -> dict[str, Target]:
+    return {
+        name: replace(TARGETS[base], name=name, features=f"{TARGETS[base].features},+{name}")
+        for name, base in bases.items()
+    }
+
+
+BYTE_DOT_TARGETS = _extended(avx512vnni="avx512", avxvnni="avx2", dotprod="neon")
+"""The same with an instruction that sums products of bytes. They differ only in 8-bit products."""
+BFLOAT16_TARGETS = _extended(avx512bf16="avx512", bf16="neon")
+
+_ARM_CAPABILITIES = {"dotprod": (16, 20), "bf16": (26, 14)}
+"""Which entry of the auxiliary vector, and which bit. LLVM does not look for these."""
 _ON_ARM = os.uname().machine == "aarch64"
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "CPU ")
 
@@ -75,7 +82,8 @@ def _host() -> tuple[str, dict[str, bool]]:
         disk.write("kernels", key, answer := json.dumps(backend.host()).encode())
     cpu, present = json.loads(answer)
     if _ON_ARM:
-        present["dotprod"] = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)  # LLVM does not look for it
+        entry = ctypes.CDLL(None).getauxval
+        present |= {name: bool(entry(number) >> bit & 1) for name, (number, bit) in _ARM_CAPABILITIES.items()}
     return cpu, present
 
 
@@ -87,18 +95,20 @@ def _fingerprint() -> str:
 
 
 @cache
-def runnable_targets(byte_dots: bool = False) -> list[Target]:
+def runnable_targets(byte_dots: bool = False, bfloat16: bool = False) -> list[Target]:
     present = _host()[1] | {"neon": _ON_ARM}
     return [
         target
-        for target in (TARGETS | (BYTE_DOT_TARGETS if byte_dots else {})).values()
+        for target in (
+            TARGETS | (BYTE_DOT_TARGETS if byte_dots else {}) | (BFLOAT16_TARGETS if bfloat16 else {})
+        ).values()
         if target.is_x86 != _ON_ARM and all(present.get(feature[1:]) for feature in target.features.split(","))
     ]
 
 
 @cache
 def _chosen(name: str) -> Target:
-    runnable = {target.name: target for target in runnable_targets(byte_dots=True)}
+    runnable = {target.name: target for target in runnable_targets(byte_dots=True, bfloat16=True)}
     if name and name not in runnable:
         raise Fail(f"TRUNKLINE_CPU_TARGET is {name!r}, but this processor runs only {list(runnable)}")
     base = runnable[name] if name else runnable_targets()[0]

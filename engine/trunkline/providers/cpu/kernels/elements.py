@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
 
-from trunkline.providers.cpu.jit import I32, Val
+from trunkline.providers.cpu.jit import I32, Val, bfloat16
 from trunkline.providers.cpu.jit.integers import nearest_integer
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import functions
@@ -46,6 +46,7 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     "Abs": abs,
     "Add": operator.add,
     "And": operator.and_,
+    "BFloat16": bfloat16.rounded,
     "Equal": Val.equals,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,

@@ -11,7 +11,7 @@ import numpy as np
 
 from trunkline.providers.cpu.jit import I64, Function, Target, Val, load
 from trunkline.providers.cpu.kernel import Kernel
-from trunkline.providers.cpu.kernels.register_tile import Rows, Work
+from trunkline.providers.cpu.kernels.register_tile import Rows, Work, add_line, types_for
 
 _MOST_ROWS = 2
 
@@ -20,8 +20,7 @@ def with_paired_panels(
     k: Kernel, rows: Rows, width: int, last_panel: Val, plain: Callable[[Work], None]
 ) -> Callable[[Work], None]:
     """`plain`, but for blocks of very few rows. Panels lie end to end and come in order, up to `last_panel`."""
-    dtype, paired = rows.start.dtype, k.variable(-1)
-    second_sums = k.array(dtype, _MOST_ROWS * width)
+    paired, second_sums = k.variable(-1), k.array(types_for(rows.start.dtype)[1], _MOST_ROWS * width)
 
     def multiply(work: Work) -> None:
         is_done = work.panel.equals(paired.value)
@@ -29,7 +28,7 @@ def with_paired_panels(
         with k.when(is_done), k.loop(0, rows.count * width, width) as start:
             work.sums[start] = (second_sums + start).load(width)
         with k.when(pairs):
-            work.call(k, _subroutines(k.target, dtype, width), second_sums)
+            work.call(k, _subroutines(k.target, work.lines.dtype, width), second_sums)
             paired.value = work.panel + 1
         with k.when(~(is_done | pairs)):
             plain(work)
@@ -45,16 +44,16 @@ def _subroutines(target: Target, dtype: np.dtype, width: int) -> np.ndarray:
 def _two_panels(target: Target, dtype: np.dtype, rows: int, width: int) -> Function:
     f = Function(target, 11)
     a, row_offsets, run_offsets, runs, run_length, row_step, panel, first_result, _, _, second_result = f.parameters
-    sums = [[f.variable(0.0, dtype, width) for _ in range(rows)] for _ in range(2)]
+    row_dtype, sum_dtype = types_for(dtype)
+    sums = [[f.variable(0.0, sum_dtype, width) for _ in range(rows)] for _ in range(2)]
     with f.loop(0, runs) as run:
-        origin = f.at(a, dtype) + f.at(run_offsets, I64)[run]
+        origin = f.at(a, row_dtype) + f.at(run_offsets, I64)[run]
         starts = [origin + f.at(row_offsets, I64)[row] for row in range(rows)]
         with f.loop(0, run_length) as d:
             for side, totals in enumerate(sums):
-                weights = (f.at(panel, dtype) + ((runs * side + run) * run_length + d) * width).load(width)
-                for total, start in zip(totals, starts):
-                    total.value = start[d * row_step].fma(weights, total.value)
+                line = f.at(panel, dtype) + ((runs * side + run) * run_length + d) * width
+                add_line(f, totals, [start + d * row_step for start in starts], line)
     for result, totals in zip((first_result, second_result), sums):
         for row, total in enumerate(totals):
-            f.at(result, dtype)[row * width] = total.value
+            f.at(result, sum_dtype)[row * width] = total.value
     return f

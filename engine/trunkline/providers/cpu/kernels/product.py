@@ -23,6 +23,7 @@ from trunkline.providers.cpu.kernels.register_tile import (
     strips,
     subroutines,
     tallest_strip,
+    types_for,
 )
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
 from trunkline.providers.strided import Axis, View, merged
@@ -39,7 +40,7 @@ The last argument finds the block's batch in a view.
 
 
 def float_tiles(k: Kernel, rows: Rows, width: int, origin: Callable[[View], Pointer]) -> Callable[[Work], None]:
-    return lambda work: work.call(k, subroutines(k.target, rows.start.dtype, width, rows.step == 1, rows.height))
+    return lambda work: work.call(k, subroutines(k.target, work.lines.dtype, width, rows.step == 1, rows.height))
 
 
 def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: Tiles = float_tiles) -> None:
@@ -47,8 +48,8 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
     batch_axes, (panel_count, lines, width) = range(panels.rank - 3), panels.shape[-3:]
     row_axes, width = range(len(batch_axes), out.rank - 1), int(width)
     batches, rows = size_of(out.shape[: len(batch_axes)]), size_of(out.shape[len(batch_axes) : -1])
-    # One step of a register tile takes a float or four bytes of a row, and what the panel holds for as much depth.
-    sum_dtype, per_step = (I32, 4) if a.dtype == U8 else (a.dtype, 1)
+    # One step of a register tile takes a float, two bfloat16 or four bytes of a row.
+    sum_dtype, per_step = (I32, 4) if a.dtype == U8 else (types_for(a.dtype)[1], 1)
     depth = size_of(a.shape[out.rank - 1 :]) // per_step
     line_bytes = width * panels.dtype.itemsize
     line_bytes = line_bytes * lines // depth if isinstance(depth, int) and isinstance(lines, int) else line_bytes

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.graph import Dim
-from trunkline.providers.cpu.jit import I64, Function, Pointer, Target, Val, Variable, load
+from trunkline.providers.cpu.jit import F32, I64, Function, Pointer, Target, Val, Variable, load
+from trunkline.providers.cpu.jit.bfloat16 import BITS, PAIRS, add_pair_sums, unpaired
 from trunkline.providers.cpu.kernel import Kernel
 
 ROWS = 6
@@ -109,9 +110,23 @@ def accumulate(
                 if prefetch and count > 1 and extra % (UNROLL // PREFETCHES) == 0:
                     f.at(prefetch[0].value).prefetch(nearest_cache=False)
                     prefetch[0].value += prefetch[1]
-                weights = (line + extra * width).load(width)
-                for total, row in zip(sums, starts):
-                    total.value = row[row_step * extra].fma(weights, total.value)
+                add_line(f, sums, [row + row_step * extra for row in starts], line + extra * width)
+
+
+def add_line(f: Function, sums: Sequence[Variable], elements: Sequence[Pointer], line: Pointer) -> None:
+    """One step of depth: each row's element times a line of the panel."""
+    width = sums[0].value.lanes
+    weights = unpaired(line.as_type(PAIRS).load(width // 2)) if line.dtype == BITS else line.load(width)
+    for total, element in zip(sums, elements):
+        if line.dtype == PAIRS:
+            total.value = add_pair_sums(f.target, total.value, element.load(), weights)
+        else:
+            total.value = element.load().fma(weights, total.value)
+
+
+def types_for(panel: np.dtype) -> tuple[np.dtype, np.dtype]:
+    """Of the rows and of the sums, for a panel of floats or of bfloat16."""
+    return F32 if panel == BITS else panel, F32 if panel in (BITS, PAIRS) else panel
 
 
 @cache
@@ -121,16 +136,17 @@ def subroutines(target: Target, dtype: np.dtype, width: int, unit_step: bool, he
 
 
 def register_tile(target: Target, dtype: np.dtype, rows: int, width: int, unit_step: bool) -> Function:
-    """A row is several runs of elements, as a convolution's window is. Stores rows x width sums."""
+    """A row is several runs of elements, as a convolution's window is. `dtype` is the panel's."""
     f = Function(target, 10)
     a, row_offsets, run_offsets, runs, run_length, row_step, panel, result, prefetch_from, prefetch_step = f.parameters
-    sums = [f.variable(0.0, dtype, width) for _ in range(rows)]
+    row_dtype, sum_dtype = types_for(dtype)
+    sums = [f.variable(0.0, sum_dtype, width) for _ in range(rows)]
     prefetch = f.variable(prefetch_from), prefetch_step
     with f.loop(0, runs) as run:
-        origin = f.at(a, dtype) + f.at(run_offsets, I64)[run]
+        origin = f.at(a, row_dtype) + f.at(run_offsets, I64)[run]
         starts = [origin + f.at(row_offsets, I64)[row] for row in range(rows)]
         part = f.at(panel, dtype) + run * run_length * width
         accumulate(f, sums, starts, 1 if unit_step else row_step, part, run_length, prefetch)
     for row, total in enumerate(sums):
-        f.at(result, dtype)[row * width] = total.value
+        f.at(result, sum_dtype)[row * width] = total.value
     return f

@@ -10,7 +10,7 @@ from trunkline.providers.cpu.jit import Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels.elements import cost
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
-from trunkline.providers.cpu.kernels.register_tile import Rows, accumulate
+from trunkline.providers.cpu.kernels.register_tile import Rows, accumulate, types_for
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -36,7 +36,7 @@ def shallow_tiles(
     start_of: Callable[[Val, View], Pointer],
 ) -> None:
     runs, length = k.size(rows.runs) if rows.runs != 1 else 1, k.size(rows.run_length)
-    spill = k.array(panels.dtype, width)
+    spill = k.array(types_for(panels.dtype)[1], width)
     next_strip = k.size(finish.out.strides[-2] * rows.height)
     with k.loop(0, rows.count, rows.height) as top:
         indices = [(top + row).at_most(rows.count - 1) for row in range(rows.height)]  # the last row may repeat
@@ -45,7 +45,7 @@ def shallow_tiles(
         with k.loop(*panel_range) as panel:
             for end in ends:
                 (end[finish.out] + next_strip + panel * width).prefetch_all(width, to_write=True)
-            sums = [k.variable(0.0, panels.dtype, width) for _ in indices]
+            sums = [k.variable(0.0, spill.dtype, width) for _ in indices]
             with k.loop(0, runs) as run:
                 part, offset = panels + (panel * runs + run) * length * width, rows.run_offsets[run]
                 accumulate(k, sums, [start + offset for start in starts], k.stride(rows.step), part, length)

@@ -19,9 +19,10 @@ F = TypeVar("F", bound=Callable[..., None])
 
 
 class CpuLowering(Lowering):
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, in_bfloat16: bool = False) -> None:
         super().__init__(graph)
-        self.target = target
+        self.target, self.in_bfloat16 = target, in_bfloat16
+        self.paired: dict[tuple[View, int], View] = {}
         self.launches: list[Launch] = []
         self.nodes: Sequence[Node] = graph.nodes[-1:]
         """What the kernels being added stand for."""

@@ -12,8 +12,8 @@ from trunkline.ops.windows import Window, window_of
 from trunkline.passes.fusion import Group
 from trunkline.providers.cpu.kernels.depthwise import MOST_TAPS_IN_A_ROW, depthwise
 from trunkline.providers.cpu.kernels.product import product
+from trunkline.providers.cpu.lowering.bfloat16 import operands
 from trunkline.providers.cpu.lowering.matmul import is_floating
-from trunkline.providers.cpu.lowering.packing import packed
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
 from trunkline.providers.cpu.lowering.winograd import lower_winograd, suits_winograd
 from trunkline.providers.lowering import Frame, channels_last, has_known_window, padded
@@ -85,11 +85,11 @@ def lower_conv(low: CpuLowering, group: Group) -> None:
         result = expression(group, lambda value: _as_plane(low.view(value).broadcast(out.shape)))
         (lower_winograd if groups == 1 else _lower_depthwise)(low, x, weights, window, result, out)
         return
-    patches = windows(low, x, window, 0)
     if groups > 1 and x.shape[1] == out.shape[1] == groups:
-        _depthwise(low, group, patches, weights, out)
+        _depthwise(low, group, windows(low, x, window, 0), weights, out)
         return
-    panels = packed(low, filters_by_group(weights, groups), 1)
+    x, panels = operands(low, x, 1, filters_by_group(weights, groups), 1)
+    patches = windows(low, x, window, 0)
     epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape), groups))
     low.launch(product, by_group(patches, groups), panels, epilogue, by_group(out, groups))
 

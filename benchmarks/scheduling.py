@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import random
 import string
@@ -20,6 +21,7 @@ from trunkline_server.cli.tools.load import Call, Client, Reply, percentile, thr
 
 URGENT, BULK = 1, 9
 CLIENTS = 16
+ROUNDS = 5
 OVERLOAD = 3
 TIMEOUT_SECONDS = 0.5
 ROW = "{:<50}{:>30}{:>30}  {}"
@@ -119,9 +121,24 @@ async def urgency(client: Client, server: servers.Server, work: Workload, second
     return results
 
 
-async def ragged(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
-    await client.closed_loop(work.ragged, CLIENTS, 1)
-    return {"ragged texts a second": f"{throughput(await client.closed_loop(work.ragged, CLIENTS, seconds)):.0f}"}
+async def ragged_rate(server: servers.Server, work: Workload, seconds: float) -> float:
+    async with Client(server.url) as client:
+        return throughput(await client.closed_loop(work.ragged, CLIENTS, seconds))
+
+
+def ragged(work: Workload, threads: int, seconds: float, with_triton: bool) -> list[float]:
+    """Median rates, Trunkline's first. The servers take short turns, so that drift in the machine hits all alike."""
+    files = {"classifier": work.files["classifier"]}
+    with contextlib.ExitStack() as stack:
+        running = [stack.enter_context(servers.trunkline(files, threads))]
+        # Triton cannot merge different lengths, so it may do better with a single-threaded instance for each core.
+        for instances in {1, threads} if with_triton else ():
+            running.append(stack.enter_context(servers.triton(files, threads, instances)))
+        _, *rounds = (
+            [uvloop.run(ragged_rate(server, work, length)) for server in running]
+            for length in (1, *[seconds / ROUNDS] * ROUNDS)
+        )
+    return np.median(rounds, axis=0).tolist()
 
 
 async def overload(client: Client, server: servers.Server, work: Workload, seconds: float) -> dict[str, str]:
@@ -149,7 +166,7 @@ async def agreement(client: Client, server: servers.Server, work: Workload, seco
     return results
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (urgency, ragged, overload, agreement)}
+SCENARIOS = {scenario.__name__: scenario for scenario in (urgency, overload, agreement)}
 
 
 async def measure(server: servers.Server, work: Workload, scenarios: Iterable[str], seconds: float) -> dict[str, str]:
@@ -162,7 +179,8 @@ async def measure(server: servers.Server, work: Workload, scenarios: Iterable[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scheduling", description=__doc__)
-    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    scenarios = [*SCENARIOS, "ragged"]
+    parser.add_argument("--scenarios", nargs="+", choices=scenarios, default=scenarios)
     parser.add_argument("--seconds", type=float, default=10, help="for each measurement (default: %(default)s)")
     parser.add_argument("--no-triton", action="store_true", help="measure Trunkline alone")
     add_threads_option(parser)
@@ -170,17 +188,16 @@ def main() -> None:
     ours, theirs = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Workload(Path(scratch))
-        with servers.trunkline(work.files, arguments.threads) as server:
-            ours = uvloop.run(measure(server, work, arguments.scenarios, arguments.seconds))
-        if not arguments.no_triton:
+        if in_turn := [name for name in arguments.scenarios if name in SCENARIOS]:
+            with servers.trunkline(work.files, arguments.threads) as server:
+                ours = uvloop.run(measure(server, work, in_turn, arguments.seconds))
+        if in_turn and not arguments.no_triton:
             with servers.triton(work.files, arguments.threads) as server:
-                theirs = uvloop.run(measure(server, work, arguments.scenarios, arguments.seconds))
-        if not arguments.no_triton and "ragged" in arguments.scenarios:
-            # Triton cannot merge different lengths, so it may do better with a single-threaded instance for each core.
-            files = {"classifier": work.files["classifier"]}
-            with servers.triton(files, arguments.threads, instances=arguments.threads) as server:
-                spread = uvloop.run(measure(server, work, ["ragged"], arguments.seconds))
-            theirs |= {name: max(rate, theirs[name], key=float) for name, rate in spread.items()}
+                theirs = uvloop.run(measure(server, work, in_turn, arguments.seconds))
+        if "ragged" in arguments.scenarios:
+            rate, *others = ragged(work, arguments.threads, arguments.seconds, not arguments.no_triton)
+            ours["ragged texts a second"] = f"{rate:.0f}" + (f" ({rate / max(others):.2f}x)" if others else "")
+            theirs["ragged texts a second"] = f"{max(others):.0f}" if others else "-"
     print(ROW.format("", "Trunkline", "Triton", "target"))
     for name, result in ours.items():
         print(ROW.format(name, result, theirs.get(name, "-"), TARGETS.get(name, "")))

@@ -82,12 +82,15 @@ class Flow:
         shares = min(threads, int(self.waiting_size / max(head.waiting_size, cost.ample_size(), 1)))
         if head.merge_key is None or shares < 2:
             return 1
-        in_time = self.size_limit(shares) <= self._size_in_time(head.deadline - now, threads // shares)
+        in_time = self.next_size(shares) <= self._size_in_time(head.deadline - now, threads // shares)
         return shares if in_time else 1
 
     def size_limit(self, shares: int) -> int:
+        """The open batches count too, which keeps successive shares equal, and so as large as they can be."""
         batch_bytes = self.profile.cost.batch_bytes
-        return batch_bytes if shares == 1 else min(batch_bytes, -(-self.waiting_size // shares))
+        if shares == 1:
+            return batch_bytes
+        return min(batch_bytes, -(-(self.waiting_size + sum(batch.size for batch in self.batches)) // shares))
 
     def next_size(self, shares: int = 1) -> int:
         """Return about how large the next batch will be."""

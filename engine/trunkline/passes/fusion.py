@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 from trunkline.graph import Dim, Graph, Node, Value
 from trunkline.ops.reductions import reduced_axes
 
-ELEMENTWISE = frozenset(
-    "Abs Add And Cast Ceil Div Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Log1p Max Min Mul "  # noqa: SIM905
-    "Neg Not Or Round Sigmoid Sign Sqrt Sub Tanh Where Xor".split()
+TRANSCENDENTAL = frozenset(
+    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 Log Log1p Pow Sigmoid Sin Sinh Tan Tanh".split()  # noqa: SIM905
+)
+ELEMENTWISE = TRANSCENDENTAL | frozenset(
+    "Abs Add And Cast Ceil Div Equal Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Max Min Mul "  # noqa: SIM905
+    "Neg Not Or Round Sign Sqrt Sub Where Xor".split()
 )
 REDUCTIONS = frozenset({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"})
 """In a group they keep their axes, which `primitives` sees to."""

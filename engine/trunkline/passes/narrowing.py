@@ -11,7 +11,7 @@ from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS
 from trunkline.passes.views import reshape, same_op
 
 # None of these can fail on its data, so leaving positions out hides no error.
-_NARROWABLE = ELEMENTWISE | REDUCTIONS | {"MatMul", "Pow", "Reshape", "Softmax", "Transpose", ATTENTION}
+_NARROWABLE = ELEMENTWISE | REDUCTIONS | {"MatMul", "Reshape", "Softmax", "Transpose", ATTENTION}
 _NARROWABLE |= {"DequantizeLinear", "MatMulInteger", "QuantizeLinear", COMPACT_MATMUL}  # never DynamicQuantizeLinear
 
 

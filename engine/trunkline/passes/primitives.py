@@ -21,7 +21,7 @@ def softmax(g: Builder, node: Node) -> Value:
     shifted = g.op("Sub", x, g.op("ReduceMax", x, axes))
     weights = g.op("Exp", shifted)
     if node.op == "Softmax":
-        return g.op("Div", weights, g.op("ReduceSum", weights, axes))
+        return g.op("Mul", weights, g.op("Div", 1.0, g.op("ReduceSum", weights, axes)))
     # One peak's weight of 1 is left out of the sum, so that a result near 0 keeps its digits.
     peak = g.op("Equal", shifted, 0.0)
     other_peaks = g.op("Sub", g.op("ReduceSum", g.cast(peak, x.dtype), axes), 1.0)
@@ -57,10 +57,13 @@ def position_of_extreme(g: Builder, node: Node) -> Value:
     hit = g.op("Equal", x, g.op("ReduceMax" if node.op == "ArgMax" else "ReduceMin", x, [axis]))
     if x.dtype.kind == "f":
         hit = g.op("Or", hit, g.op("IsNaN", x))
-    positions = np.arange(size, dtype=np.int32).reshape([size] + [1] * (x.rank - 1 - axis))
-    candidates = g.op("Where", hit, positions, np.int32(0 if last else size - 1))
+    candidates = g.op("Where", hit, _positions(x, axis), np.int32(0 if last else size - 1))
     found = g.cast(g.op("ReduceMax" if last else "ReduceMin", candidates, [axis]), np.int64)
     return found if node.attrs["keepdims"] else g.op("Squeeze", found, [axis])
+
+
+def _positions(x: Value, axis: int) -> np.ndarray:
+    return np.arange(int(x.shape[axis]), dtype=np.int32).reshape([-1] + [1] * (x.rank - 1 - axis))
 
 
 def simple_exponent(node: Node) -> float | None:
@@ -74,9 +77,10 @@ def simple_exponent(node: Node) -> float | None:
 
 
 @RULES.on("Pow")
-def power(g: Builder, node: Node) -> Value:
+def power(g: Builder, node: Node) -> Value | None:
     base, exponent = node.input(0), simple_exponent(node)
-    assert exponent is not None
+    if exponent is None:
+        return None
     result = g.op("Sqrt", base) if abs(exponent) == 0.5 else base
     for _ in range(1, int(abs(exponent))):
         result = g.op("Mul", result, base)
@@ -94,6 +98,21 @@ def remainder(g: Builder, node: Node) -> Value:
     a, b = node.operands
     rest, zero = g.op("Sub", a, g.op("Mul", g.op("Div", a, b), b)), np.zeros((), a.dtype)
     return rest if node.attrs["fmod"] else g.op("Where", g.op("Less", rest, zero), g.op("Add", rest, b), rest)
+
+
+def has_one_hot_expansion(node: Node) -> bool:
+    depth, (indices, _, values) = node.output.shape[node.attrs["axis"]], node.operands
+    fits = isinstance(depth, int) and depth <= _LONGEST_ARG_AXIS
+    return fits and indices.dtype.kind == "i" and values.weight is not None and values.shape == (2,)
+
+
+@RULES.on("OneHot")
+def one_hot(g: Builder, node: Node) -> Value:
+    axis, (off, on) = node.attrs["axis"] % node.output.rank, node.input(2).array
+    depth, x = int(node.output.shape[axis]), g.cast(g.op("Unsqueeze", node.input(0), [axis]), np.int64)
+    wrapped = g.op("Where", g.op("Less", x, 0), g.op("Add", x, depth), x)
+    chosen = g.cast(g.op("Min", g.op("Max", wrapped, -1), depth), np.int32)
+    return g.op("Where", g.op("Equal", chosen, _positions(node.output, axis)), on, off)
 
 
 @RULES.on("IsInf")

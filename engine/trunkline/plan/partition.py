@@ -12,7 +12,7 @@ from trunkline.ops.sizes import SIZES
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS
 from trunkline.providers import Provider
 
-_LIGHT = ELEMENTWISE | REDUCTIONS | {"Concat", "Expand", "Gather", "Pow", "Reshape", "Slice", "Transpose"}
+_LIGHT = ELEMENTWISE | REDUCTIONS | {"Concat", "Expand", "Gather", "Reshape", "Slice", "Transpose"}
 """These cost about as much as copying their operands to a device would."""
 _LONGEST_SHAPE = 16
 

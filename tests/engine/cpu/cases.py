@@ -277,3 +277,18 @@ def integer_division(net, dtype, fmod):
     numbers[:2] = [[bounds.min], [bounds.max]]
     rest = net.Mod(x, np.array([1, 7, 100], dtype), fmod=fmod)
     return net.Concat(net.Div(x, np.array(3, dtype)), rest, axis=1), [{"x": numbers}]
+
+
+@case()
+def rotary_angles(net):
+    """Of every other element, behind a product, and with some that only the C library can reduce."""
+    pairs = net.Slice(net.input("x", ["n", "c"]), [1], [2**62], [1], [2])
+    angles = net.MatMul(net.Unsqueeze(net.Round(net.Sin(pairs)), [2]), net.random(1, 20, scale=1e6).round(-6))
+    feeds = [{"x": net.random(*shape)} for shape in ((1, 2), (3, 90))]
+    return net.Pow(net.Add(net.Cos(angles), 2.0), 1.7), feeds
+
+
+@case((-1,), (0,))
+def one_hot(net, axis):
+    y = net.OneHot(net.input("i", ["n", 2], np.int64), 11, np.float32([-1, 3]), axis=axis)
+    return y, [{"i": np.array([[0, 10], [-1, -11], [11, -12], [2**32, -(2**63)]])}]

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from scipy import special
 
@@ -45,17 +46,41 @@ def test_the_thread_count_never_changes_a_bit(name):
 
 @pytest.mark.parametrize(
     ("op", "exact"),
-    [("Exp", np.exp), ("Log", np.log), ("Erf", special.erf), ("Tanh", np.tanh), ("Sigmoid", special.expit)],
+    [("Erf", special.erf), ("Sigmoid", special.expit)]
+    + [(op, getattr(np, op.lower())) for op in ("Exp", "Expm1", "Log", "Tanh", "Sin", "Cos", "Atan")],
 )
 def test_functions_are_right_to_a_few_units_in_the_last_place(op, exact, each_target):
     net = Net()
     model = net.model(getattr(net, op)(net.input("x", ["n"])))
+    next(entry for entry in model.opset_import if not entry.domain).version = onnx.defs.onnx_opset_version()
     anything = net.rng.integers(0, 2**32, 100_000, np.uint32).view(np.float32)
     edges = [0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -87.3, -103, 1e-45, 1]
-    x = np.concatenate([anything, net.random(100_000, scale=5), edges], dtype=np.float32)
+    x = np.concatenate([anything, net.random(100_000, scale=5), np.arange(9999) * np.pi / 2, edges], dtype=np.float32)
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.float64)).astype(np.float32)
     assert_same(session_of(model).run(None, {"x": x})[0], expected, rtol=6e-7, atol=2e-38)
+
+
+def test_powers_are_right_to_a_few_units_in_the_last_place(each_target):
+    net = Net()
+    model = net.model(net.Pow(net.input("x", ["n"]), net.input("y", ["n"])))
+    edges = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-45, 1e38, 127.9, -140, np.inf, -np.inf, np.nan]
+    x = np.exp(net.random(50_000, scale=10) * net.rng.random(50_000) ** 4)
+    pairs = zip((x, net.random(50_000, scale=50) / (np.log(x) + 1e-9)), np.meshgrid(edges, edges))
+    x, y = (np.append(usual, edge).astype(np.float32) for usual, edge in pairs)
+    with np.errstate(all="ignore"):
+        expected = (x.astype(np.float64) ** y).astype(np.float32)
+    assert_same(session_of(model).run(None, {"x": x, "y": y})[0], expected, rtol=6e-7, atol=2e-45)
+
+
+@pytest.mark.parametrize(("op", "exact"), [("Exp", np.exp), ("Sigmoid", special.expit), ("Erf", special.erf)])
+def test_float64_functions_keep_its_precision(op, exact, each_target):
+    net = Net()
+    session = session_of(net.model(getattr(net, op)(net.input("x", ["n"], np.float64))))
+    x = np.append(net.rng.standard_normal(9999) * [[1], [300]], [0, np.inf, -np.inf, np.nan, 709.7, 709.8, -745])
+    with np.errstate(all="ignore"):
+        assert_same(session.run(None, {"x": x})[0], exact(x), rtol=1e-15, atol=1e-308)
+    assert launches_of(session) == [[op]]
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**40, -(2**63)])

@@ -116,6 +116,7 @@ def _attention(queries, keys, size, mask):
 
 def _every_function(dtype):
     unary = "Abs Ceil Erf Exp Floor IsNaN Log Neg Round Sigmoid Sign Sqrt Tanh Softplus".split()  # noqa: SIM905
+    unary += "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan".split()  # noqa: SIM905
     x = np.array([0, -0.0, 0.5, 1.5, -2.5, 3, 7.25, 1e-3, np.inf, -np.inf, np.nan], np.float32).astype(dtype)
     nodes = [node(kind, ["x"], [kind]) for kind in unary]
     nodes += [node(kind, ["x", "y"], [kind]) for kind in ("Div", "Max", "Min", "Less", "Equal")]

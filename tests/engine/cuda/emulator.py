@@ -96,8 +96,9 @@ _LANGUAGE = {
     "maximum": _ordering(np.maximum, np.fmax),
     "minimum": _ordering(np.minimum, np.fmin),
 }
+_NAMED_AS_IN_NUMPY = "acos acosh asin asinh atan atanh cos cosh exp expm1 log log1p rint sin sinh tan tanh"
 _LIBDEVICE = SimpleNamespace(
-    erf=scipy.special.erf, exp=np.exp, log=np.log, log1p=np.log1p, rint=np.rint, sqrt_rn=np.sqrt, tanh=np.tanh
+    erf=scipy.special.erf, sqrt_rn=np.sqrt, **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY.split()}
 )
 _HANDOVER = SimpleNamespace(gdc_wait=lambda: None, gdc_launch_dependents=lambda: None)
 

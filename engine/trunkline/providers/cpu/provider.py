@@ -15,8 +15,8 @@ from trunkline.passes import halves, integers, primitives
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
 from trunkline.passes.rewrite import rewrite
 from trunkline.providers import Provider, Step
-from trunkline.providers.cpu.jit import BOOL, F32, current_target
-from trunkline.providers.cpu.kernels.elements import FLOATING, TRANSCENDENTAL
+from trunkline.providers.cpu.jit import BOOL, current_target
+from trunkline.providers.cpu.kernels.elements import FLOATING
 from trunkline.providers.cpu.lowering.registry import NATIVE, CpuLowering
 from trunkline.providers.cpu.lowering.windows import wanted_frames
 from trunkline.providers.cpu.segment import Segment
@@ -85,17 +85,17 @@ def _fuses(node: Node) -> bool:
     if not node.operands:
         return False
     kind, dtype = node.kind, node.operands[0].dtype
-    if kind in TRANSCENDENTAL or kind in ("Softmax", "LogSoftmax"):
-        return dtype == F32
     if kind in ("QuantizeLinear", "DequantizeLinear"):
         return integers.is_plain_quantization(node)
     if kind in ("Div", "Mod") and dtype.kind != "f":
         return primitives.divides_safely(node)
     if kind == "Pow":
-        return primitives.simple_exponent(node) is not None
+        return (dtype.kind == "f" and dtype == node.input(1).dtype) or primitives.simple_exponent(node) is not None
+    if kind == "OneHot":
+        return primitives.has_one_hot_expansion(node)
     if kind in ("ArgMax", "ArgMin"):
         return dtype != BOOL and primitives.has_arg_expansion(node)
     if kind in REDUCTIONS:
         reduced_axes(node)
         return dtype.kind == "f" or (dtype != BOOL and kind != "ReduceMean")
-    return dtype.kind == "f" if kind in FLOATING or kind == "IsInf" else kind in ELEMENTWISE
+    return dtype.kind == "f" if kind in (*FLOATING, "IsInf", "Softmax", "LogSoftmax") else kind in ELEMENTWISE

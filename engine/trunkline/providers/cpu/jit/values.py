@@ -224,6 +224,11 @@ class Val:
     def pieces(self, lanes: int) -> list[Val]:
         return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
 
+    def any(self) -> Val:
+        if self.lanes == 1:
+            return self
+        return Val(self.out, BOOL, 1, self.out.intrinsic(f"llvm.vector.reduce.or.v{self.lanes}i1", "i1", str(self)))
+
     def bitmask(self) -> Val:
         """A vector of booleans as an integer, lane 0 in the lowest bit."""
         packed = self.out.assign(f"bitcast {self} to i{self.lanes}")
@@ -296,6 +301,9 @@ class Pointer:
         """With stride 0, the one scalar that stands for every lane."""
         if isinstance(stride, int) and stride == 0:
             lanes = 1
+        if lanes > 1 and isinstance(stride, int) and stride == 2:  # two loads that overlap, so as to end at the last
+            picks = [lane + (lane >= lanes) for lane in range(0, 2 * lanes, 2)]
+            return self.load(lanes).shuffle(picks, (self + (lanes - 1)).load(lanes))
         if lanes > 1 and (isinstance(stride, Val) or stride != 1):
             return vector_of([self[stride * lane] for lane in range(lanes)])
         loaded = self.out.assign(f"load {llvm_type(self._stored, lanes)}, {self}, align 1")

@@ -4,8 +4,10 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
 
-from trunkline.providers.cpu.jit import I32, Val, bfloat16
+from trunkline.passes.fusion import TRANSCENDENTAL
+from trunkline.providers.cpu.jit import F32, I32, Val, bfloat16
 from trunkline.providers.cpu.jit.integers import nearest_integer
+from trunkline.providers.cpu.jit.library import from_library
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import functions
 from trunkline.providers.terms import Term
@@ -21,17 +23,34 @@ def _keeping_nan(pick: Callable[[Val, Val], Val]) -> Callable[..., Val]:
     return lambda *values: reduce(pair, values)
 
 
-TRANSCENDENTAL: dict[str, Callable[[Val], Val]] = {
+def _by_type(name: str) -> Callable[..., Val]:
+    def compute(*args: Val) -> Val:
+        own = (_OF_FLOAT32 if args[0].dtype == F32 else _OF_FLOAT64).get(name)
+        return own(*args) if own else from_library(name.lower(), *args)
+
+    return compute
+
+
+_OF_FLOAT32: dict[str, Callable[..., Val]] = {
+    "Cos": functions.cos,
     "Erf": functions.erf,
     "Exp": functions.exp,
+    "Expm1": functions.expm1,
     "Log": functions.log,
     "Log1p": functions.log1p,
+    "Pow": functions.power,
     "Sigmoid": functions.sigmoid,
+    "Sin": functions.sin,
     "Tanh": functions.tanh,
 }
-"""For float32 only."""
+_OF_FLOAT64: dict[str, Callable[..., Val]] = {
+    "Exp": functions.wide_exp,
+    "Sigmoid": lambda x: 1.0 / (functions.wide_exp(-x) + 1.0),
+}
+_LEAST_NORMAL_LOG = -87.3
 
 FLOATING: dict[str, Callable[..., Val]] = {
+    **{name: _by_type(name) for name in TRANSCENDENTAL},
     "Ceil": lambda x: x.apply("ceil"),
     "Div": operator.truediv,
     "Floor": lambda x: x.apply("floor"),
@@ -41,7 +60,6 @@ FLOATING: dict[str, Callable[..., Val]] = {
 }
 
 OPERATIONS: dict[str, Callable[..., Val]] = {
-    **TRANSCENDENTAL,
     **FLOATING,
     "Abs": abs,
     "Add": operator.add,
@@ -76,8 +94,10 @@ def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val]) -> dict[Term, V
             values[term] = k.size(term.number).to(term.dtype)
         elif term.op == "Cast" and term.args[0].op == "Round" and term.dtype == I32 and term.args[0].args[0] in values:
             values[term] = nearest_integer(k.target, values[term.args[0].args[0]])
-        elif term.op == "Erf" and (factors := _scaled(term.args[0], values)):
+        elif term.op == "Erf" and term.dtype == F32 and (factors := _scaled(term.args[0], values)):
             values[term] = functions.erf(factors[0] * factors[1])
+        elif term.op == "Exp" and term.dtype == F32 and _is_below_peak(term.args[0]):
+            values[term] = functions.exp_of_nonpositive(args[0], _LEAST_NORMAL_LOG)
         elif term.op == "Cast":
             values[term] = args[0].to(term.dtype)
         else:
@@ -90,6 +110,10 @@ def _scaled(term: Term, values: Mapping[Term, Val]) -> tuple[Val, float] | None:
     if term.op != "Div" or term.args[1].op != "Number" or term.args[0] not in values:
         return None
     return (values[term.args[0]], 1 / divisor) if 1 <= (divisor := term.args[1].number) <= 2 else None
+
+
+def _is_below_peak(term: Term) -> bool:
+    return term.op == "Sub" and term.args[1].op == "ReduceMax" and term.args[1].args[0] is term.args[0]
 
 
 def cost(result: Term) -> int:

@@ -1,12 +1,13 @@
 """Transcendental functions of float32 vectors, each within about 4e-7 of the true value, relatively.
 
-The coefficients are weighted least-squares fits, iterated toward the smallest worst relative error.
+Listed coefficients are weighted least-squares fits, iterated toward the smallest worst relative error.
 """
 
 import math
 from collections.abc import Sequence
 
-from trunkline.providers.cpu.jit import F32, I32, Val
+from trunkline.providers.cpu.jit import F32, F64, I32, I64, Val
+from trunkline.providers.cpu.jit.library import from_library, with_exceptions
 
 _EXP = (1.0, 1.0, 0.499999885, 0.166665177, 0.0416695474, 0.00836900906, 0.00137510915)
 _EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151291, 0.00132647269)
@@ -24,7 +25,9 @@ _ERF = (
 _TANH_ABOVE = (0.999999979, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08)
 _TANH_BELOW = (1.0, 0.467143426, 0.0258769882, 0.000328563729, 7.77657126e-07)
 _LN2_HEAD = 0.693359375  # so few bits that its product with an exponent is exact
-_LN2_TAIL = math.log(2) - _LN2_HEAD
+_LN2_TAIL = -2.1219444005469057e-4
+_PI_HEAD, _PI_TAIL = 3.1415926534682512, 1.2154201013012384e-10  # likewise, in float64
+_LARGEST_ANGLE = 2.0**20
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
@@ -34,15 +37,19 @@ def exp(x: Val) -> Val:
     return fraction * _two_to(half) * _two_to(power - half)
 
 
-def exp_of_nonpositive(x: Val) -> Val:
+def exp_of_nonpositive(x: Val, least: float = -80.0) -> Val:
     """For weights beside a 1: quicker, and within 2e-7 absolutely. Denormals, which would slow later work, become 0."""
     shifted = x.fma(1 / math.log(2), _ROUNDER + 127)
     fraction = _polynomial(x.fma(1 / math.log(2), (_ROUNDER + 127) - shifted), _EXP2)
-    return (x < -80.0).select(0.0, fraction * (shifted.bits_as(I32) << 23).bits_as(F32))
+    return (x < least).select(0.0, fraction * (shifted.bits_as(I32) << 23).bits_as(F32))
+
+
+def expm1(x: Val) -> Val:
+    return (abs(x) < 0.7).select(x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 10)]), exp(x) - 1.0)
 
 
 def sigmoid(x: Val) -> Val:
-    fraction, power = _exp_parts((-x).at_least(-80.0).at_most(88.0))
+    fraction, power = _exp_parts((-x).at_least(-80.0))
     return (x < -87.0).select(0.0, 1.0 / fraction.fma(_two_to(power), 1.0))
 
 
@@ -79,6 +86,51 @@ def log1p(x: Val) -> Val:
     """The factor makes up for what was rounded away in 1 + x."""
     whole = x + 1.0
     return (whole.equals(1.0) | x.equals(math.inf)).select(x, log(whole) * (x / (whole - 1.0)))
+
+
+def power(base: Val, exponent: Val) -> Val:
+    """exp(exponent * log(base)), with the product in float64, since its error becomes the result's."""
+    bits = base.bits_as(I32)
+    scale = (bits - 0x3F3504F3) >> 23
+    m = (bits - (scale << 23)).bits_as(F32).to(F64)
+    ratio = (m - 1.0) / (m + 1.0)
+    series = _polynomial(ratio * ratio, [2 / odd / math.log(2) for odd in (1, 3, 5, 7, 9, 11)])
+    doublings = exponent.to(F64) * ratio.fma(series, scale.to(F64))
+    shifted = doublings.to(F32) + _ROUNDER
+    whole = shifted - _ROUNDER
+    fraction = _polynomial(((doublings - whole.to(F64)) * math.log(2)).to(F32), _EXP)
+    usual = (base >= 2.0**-126) & (base < math.inf) & (abs(whole) < 126.0)
+    zero = base.bits_as(I32).equals(0) & (exponent > 0.0)
+    result = zero.select(0.0, fraction * _two_to(shifted.bits_as(I32) - 0x4B400000))
+    return with_exceptions(result, ~(usual | zero), lambda: from_library("pow", base, exponent))
+
+
+def sin(x: Val) -> Val:
+    return with_exceptions(_sine(x, 0.0), abs(x) > _LARGEST_ANGLE, lambda: from_library("sin", x))
+
+
+def cos(x: Val) -> Val:
+    return with_exceptions(_sine(x, 0.5), abs(x) > _LARGEST_ANGLE, lambda: from_library("cos", x))
+
+
+def _sine(x: Val, ahead: float) -> Val:
+    """sin(x + ahead * pi). Whole half turns are taken off in float64, which keeps the digits near every zero."""
+    shifted = x.fma(1 / math.pi, ahead) + _ROUNDER
+    turns = (shifted - _ROUNDER - ahead).to(F64)
+    rest = turns.fma(-_PI_TAIL, turns.fma(-_PI_HEAD, x.to(F64))).to(F32)
+    sine = rest * _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    return (sine.at_least(-1.0).at_most(1.0).bits_as(I32) ^ shifted.bits_as(I32) << 31).bits_as(F32)
+
+
+def wide_exp(x: Val) -> Val:
+    """For float64, within about 2e-16."""
+    x, rounder = x.at_least(-746.0).at_most(710.0), 1.5 * 2**52
+    shifted = x.fma(1 / math.log(2), rounder)
+    whole = shifted - rounder
+    rest = whole.fma(-_LN2_TAIL, whole.fma(-_LN2_HEAD, x))
+    doublings = shifted.bits_as(I64) - (0x4338 << 48) + 2 * 1023
+    first, second = ((part << 52).bits_as(F64) for part in (doublings >> 1, doublings - (doublings >> 1)))
+    return _polynomial(rest, [1 / math.factorial(n) for n in range(14)]) * first * second
 
 
 def _exp_parts(x: Val) -> tuple[Val, Val]:

@@ -10,15 +10,16 @@ from functools import partial
 import numpy as np
 
 from trunkline.graph.dims import product
+from trunkline.passes.fusion import TRANSCENDENTAL
 from trunkline.providers.cpu.jit import Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.cpu.kernels.elements import OPERATIONS, TRANSCENDENTAL, cost, evaluate, fold
+from trunkline.providers.cpu.kernels.elements import OPERATIONS, cost, evaluate, fold
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
 _COMBINE = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 _CHAINS = 4
-"""Vectors reduced side by side, to hide the latency of each."""
+"""Vectors reduced, or taken through a long function, side by side, to hide the latency of each."""
 _UNROLLED_SIZE = 3
 
 Pointers = list[Pointer]
@@ -35,14 +36,13 @@ def loop_nest(k: Kernel, result: Term, out: View, reduced: Collection[int] = ())
     if not along_rows and len(kept) > 1 and _shorter(kept[-1], 4) and not _shorter(kept[-2], 4):
         kept[-2:] = kept[-1], kept[-2]
     across = kept.pop() if kept and not along_rows else Axis(1, (0,) * len(views))
-    widest = k.target.lanes * (_CHAINS if along else 1)
+    widest = k.target.lanes * (_CHAINS if along or any(term.op in TRANSCENDENTAL for term in result.walk()) else 1)
 
     row_cost = cost(result) * product(axis.size for axis in along)
     outer = product(axis.size for axis in kept)
     chunk, chunks, each, k.tiles = k.tiling(_tiling, 4, outer, across.size, row_cost, widest)
-    row = _Row(
-        k, result, along, along_rows, [k.stride(stride) for stride in (along[-1] if along_rows else across).strides]
-    )
+    lane_strides = (along[-1] if along_rows else across).strides
+    row = _Row(k, result, along, along_rows, [2 if stride == 2 else k.stride(stride) for stride in lane_strides])
     origins = [k.pointer(view) for view in views]
     start, stop = k.share(k.tile, each, outer * chunks)
     with k.grid(start, stop, [*(k.size(axis.size) for axis in kept), k.size(chunks)]) as (

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
+from trunkline.passes.fusion import TRANSCENDENTAL
 from trunkline.providers.cuda.kernel import BOOL, F32, Index, Kernel, is_float, number, type_name, working
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
@@ -24,17 +25,13 @@ _BINARY = {
     "Xor": "{} ^ {}",
 }
 FLOATING = {
+    **{name: f"libdevice.{name.lower()}({{}})" for name in TRANSCENDENTAL - {"Pow"}},
     "Ceil": "tl.ceil({})",
-    "Erf": "libdevice.erf({})",
-    "Exp": "libdevice.exp({})",
     "Floor": "tl.floor({})",
     "IsNaN": "{0} != {0}",
-    "Log": "libdevice.log({})",
-    "Log1p": "libdevice.log1p({})",
     "Round": "libdevice.rint({})",
     "Sigmoid": "1 / (1 + libdevice.exp(-{}))",
     "Sqrt": "libdevice.sqrt_rn({})",
-    "Tanh": "libdevice.tanh({})",
 }
 _OTHERS = {**FLOATING, "Abs": "tl.abs({})", "Not": "{} == 0", "Where": "tl.where({}, {}, {})"}
 # A minimax fit of log2(erfc(x)) / x on [0, 4], which gives erf to within 6e-7 absolutely.

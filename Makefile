@@ -78,6 +78,7 @@ $(INSTALLED): pyproject.toml $(LOCK) | $(BIN)/pip
 	@echo 'Installing Trunkline into .venv'
 	@$(INSTALL) pip
 	@$(INSTALL_PROJECT) .
+	@$(BIN)/python -m compileall -q engine server  # pip leaves an editable project to compile itself at each start
 	@touch $@
 
 $(INSTALLED)-test: $(INSTALLED)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.graph import Dim, Value
+from trunkline.graph import Dim, Node, Value
 from trunkline.graph.dims import product
 from trunkline.passes.fusion import Group
 from trunkline.providers.strided import View
@@ -59,9 +59,12 @@ def expression(group: Group, view_of: Callable[[Value], View], anchor: Term | No
     if group.anchor:
         terms[group.anchor.output] = anchor or Term("Anchor", group.anchor.output.dtype)
 
+    # Every layer of a quantised model has its own scales. Compiled in, they would give each its own kernels.
+    calibrated = any(map(_crosses_levels, group.nodes))
+
     def term(value: Value) -> Term:
         if value not in terms:
-            scalar = value.weight and value.size == 1
+            scalar = value.weight and value.size == 1 and not (calibrated and value.array.item() != 0)
             terms[value] = (
                 Term("Number", value.dtype, number=value.array.item()) if scalar else Term.load(view_of(value))
             )
@@ -76,3 +79,7 @@ def expression(group: Group, view_of: Callable[[Value], View], anchor: Term | No
         else:
             terms[node.output] = Term(node.op, node.output.dtype, args)
     return terms[group.output]
+
+
+def _crosses_levels(node: Node) -> bool:
+    return node.op == "Round" or (node.op == "Cast" and node.input(0).dtype in (np.int8, np.uint8))

@@ -85,3 +85,13 @@ def test_dynamic_quantisation_of_a_large_view_keeps_a_nan_visible(each_target):
     broken = x.copy()
     broken[400, 7] = np.nan
     assert_compiles_right(net.model(*net.nodes[-1].output), {"x": x}, {"x": broken}, rtol=0, atol=0)
+
+
+def test_layers_that_differ_only_in_their_scales_share_a_kernel():
+    def address(scale, zero_point):
+        net, parameters = Net(), (scale, np.uint8(zero_point))
+        y = net.Tanh(net.DequantizeLinear(net.input("x", ["n"], np.uint8), *parameters))
+        (launch,) = plans_of(session_of(net.model(net.QuantizeLinear(y, *parameters))))[0].steps[0].launches
+        return launch.address
+
+    assert address(0.03, 5) == address(0.07, 130)

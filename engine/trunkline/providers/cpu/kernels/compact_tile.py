@@ -11,7 +11,7 @@ import numpy as np
 from trunkline.providers.cpu.jit import F32, I32, I64, U8, Function, Pointer, Target, Val, load
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels.product import float_tiles, product
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, UNROLL, Rows, Work
+from trunkline.providers.cpu.kernels.register_tile import Prefetcher, Rows, Work
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -59,13 +59,12 @@ def _expanding_subroutine(target: Target, width: int, bits: int) -> np.ndarray:
 def compact_tile(target: Target, rows: int, width: int, bits: int) -> Function:
     """Takes what `register_tile` does, with one run, then the length of a block and the panel's parameters."""
     f = Function(target, 13)
-    a, row_offsets, _, _, depth, _, panel, result, prefetch_from, prefetch_step, *blocks = f.parameters
-    sums, prefetch = [f.variable(0.0, F32, width) for _ in range(rows)], f.variable(prefetch_from)
+    a, row_offsets, _, _, depth, _, panel, result, ahead, round_bytes, *blocks = f.parameters
+    sums = [f.variable(0.0, F32, width) for _ in range(rows)]
+    prefetcher = Prefetcher(f, ahead, round_bytes, rows, width * bits // 8)
     starts = [f.at(a, F32) + f.at(row_offsets, I64)[row] for row in range(rows)]
     for d, field, weights in _decoded(f, width, bits, panel, depth, *blocks):
-        if field % (UNROLL // PREFETCHES) == 0:
-            f.at(prefetch.value).prefetch(nearest_cache=False)
-            prefetch.value += prefetch_step
+        prefetcher.advance(field)
         for total, start in zip(sums, starts):
             total.value = start[d].fma(weights, total.value)
         f.in_order()

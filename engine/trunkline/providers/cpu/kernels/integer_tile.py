@@ -19,7 +19,7 @@ from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import overflow
 from trunkline.providers.cpu.kernels.overflow import CHUNK_QUADS, LIMIT_WORDS, QUAD, QUARTER_QUADS, QUARTERS, Measure
 from trunkline.providers.cpu.kernels.product import product
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, UNROLL, Rows, Work, strips
+from trunkline.providers.cpu.kernels.register_tile import UNROLL, Prefetcher, Rows, Work, strips
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -103,17 +103,15 @@ def _looked_up(f: Function, table: Sequence[int], index: Val) -> Val:
 def integer_tile(target: Target, rows: int, width: int) -> Function:
     """Takes what `register_tile` does, then the zero point, the panel's summaries and the strip's measures."""
     f = Function(target, 13)
-    a, row_offsets, _, _, _, _, panel, result, prefetch_from, prefetch_step, zero_point, summaries, measured = (
-        f.parameters
-    )
-    lines, prefetch = f.variable(panel), (f.variable(prefetch_from), prefetch_step)
+    a, row_offsets, _, _, _, _, panel, result, ahead, round_bytes, zero_point, summaries, measured = f.parameters
+    lines, prefetcher = f.variable(panel), Prefetcher(f, ahead, round_bytes, rows, QUAD * width)
     f.at(result, I32).store(f.const(0, I32, rows * width))
     origins = [f.at(a) + f.at(row_offsets, I64)[row] for row in range(rows)]
     for index, start, quads in _chunks(f):
         starts = [(origin + start).as_type(I32) for origin in origins]
         summary = f.at(summaries, I32) + index * (width + LIMIT_WORDS)
         chunk = _Chunk(
-            f, starts, f.at(lines.value, I32), summary, f.at(result, I32), width, quads, zero_point, prefetch
+            f, starts, f.at(lines.value, I32), summary, f.at(result, I32), width, quads, zero_point, prefetcher
         )
         if integers.has_quad_sums(target):
             chunk.by_quads()
@@ -137,7 +135,7 @@ class _Chunk:
     width: int
     quads: Val
     zero_point: Val
-    prefetch: tuple[Variable, Val]
+    prefetcher: Prefetcher
 
     def quickest_safe_way(self, measured: Pointer) -> None:
         f, exceeded = self.f, overflow.exceeded(measured, self.summary + self.width, self.zero_point)
@@ -235,11 +233,8 @@ class _Chunk:
         return integers.opaque(total + integers.pair_sums(self.f.target, a.bits_as(I16), weights))
 
     def _round(self, sums: Sums, first: Val, add: Add) -> None:
-        address, step = self.prefetch
         for extra in range(UNROLL):
-            if extra % (UNROLL // PREFETCHES) == 0:
-                self.f.at(address.value).prefetch(nearest_cache=False)
-                address.value += step
+            self.prefetcher.advance(extra)
             self._step(sums, first + extra, add)
 
     def _step(self, sums: Sums, quad: Val, add: Add) -> None:

@@ -14,7 +14,6 @@ from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
 from trunkline.providers.cpu.kernels.register_tile import (
-    PREFETCHES,
     ROWS,
     UNROLL,
     Rows,
@@ -98,15 +97,15 @@ def product(k: Kernel, a: View, panels: View, epilogue: Term, out: View, tiles: 
 
     # While one panel is in use the next arrives, a little in each strip, so that weights stream at an even rate.
     panel_size, count = k.size(lines) * width, strip_count(row_count, tallest)
-    prefetch_step = (k.const(line_bytes * UNROLL // PREFETCHES) + count - 1) // count
-    strip_bytes = prefetch_step * PREFETCHES * k.size(run_count) * (k.size(run.size // per_step) // UNROLL)
+    round_bytes = (k.const(line_bytes * UNROLL) + count - 1) // count
+    strip_bytes = round_bytes * k.size(run_count) * (k.size(run.size // per_step) // UNROLL)
     with k.loop(first_panel, last_panel) as panel:
         ahead = (panel + 1).equals(k.size(panel_count)).select(0, panel + 1)  # a thread mostly takes tiles in a row
         first_column = panel * width
         for strip in strips(k, row_count, tallest):
             with k.loop(strip.top, strip.top + strip.height) as row:
                 finish.prefetch(partial(start_of, row), first_column, width)
-            prefetch = (b_start + ahead * panel_size).address() + strip.number * strip_bytes, prefetch_step
+            prefetch = (b_start + ahead * panel_size).address() + strip.number * strip_bytes, round_bytes
             multiply(Work(block, strip, panel, b_start + panel * panel_size, sums, prefetch))
             with k.loop(0, strip.height, at_once) as row:
                 together = [row, *((row + extra).at_most(strip.height - 1) for extra in range(1, at_once))]

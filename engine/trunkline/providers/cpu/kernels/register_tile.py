@@ -14,8 +14,7 @@ from trunkline.providers.cpu.kernel import Kernel
 
 ROWS = 6
 UNROLL = 4
-PREFETCHES = 2
-"""Lines requested in each unrolled round."""
+"""Steps of depth in a round."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +64,27 @@ class Work(NamedTuple):
     lines: Pointer
     sums: Pointer
     prefetch: tuple[Val, Val | int]
-    """Where to start, and the bytes between requests."""
+    """Where to start, and the bytes to cover in a round."""
 
     def call(self, k: Kernel, addresses: np.ndarray, *further: Val | Pointer) -> None:
         """Runs the register tile for this height, of a family that takes what `register_tile` does and `further`."""
         rows = (*self.rows.arguments(k, self.strip.top), k.size(self.rows.step))
         k.call(k.constants(addresses)[self.strip.height], *rows, self.lines, self.sums, *self.prefetch, *further)
+
+
+class Prefetcher:
+    """Requests the next panel while a register tile works on this one. Each strip takes its share."""
+
+    def __init__(self, f: Function, start: Val, round_bytes: Val, rows: int, step_bytes: int) -> None:
+        # A low strip has few others to share with, and time to spare. Lines left out would be worse than no requests.
+        lines = UNROLL * step_bytes // 64
+        self._f, self._address, self._count = f, f.variable(start), max(lines if rows < ROWS else lines // 4, 2)
+        self._stride = (round_bytes + (self._count - 1)) // self._count
+
+    def advance(self, step: int) -> None:
+        for _ in range(step * self._count // UNROLL, (step + 1) * self._count // UNROLL):
+            self._f.at(self._address.value).prefetch(nearest_cache=False)
+            self._address.value += self._stride
 
 
 def panel_width(target: Target, dtype: np.dtype, columns: int | None = None, *, may_be_wide: bool = False) -> int:
@@ -99,17 +113,16 @@ def accumulate(
     row_step: Val | int,
     panel: Pointer,
     depth: Val,
-    prefetch: tuple[Variable, Val] | None = None,
+    prefetcher: Prefetcher | None = None,
 ) -> None:
-    """sums[r] += rows[r][d * row_step] * panel[d, :] for each d below `depth`. `prefetch` is (address, step)."""
+    """sums[r] += rows[r][d * row_step] * panel[d, :] for each d below `depth`."""
     width, unrolled = sums[0].value.lanes, depth - depth % UNROLL
     for start, stop, count in ((0, unrolled, UNROLL), (unrolled, depth, 1)):
         with f.loop(start, stop, count) as d:
             line, starts = panel + d * width, [row + d * row_step for row in rows]
             for extra in range(count):
-                if prefetch and count > 1 and extra % (UNROLL // PREFETCHES) == 0:
-                    f.at(prefetch[0].value).prefetch(nearest_cache=False)
-                    prefetch[0].value += prefetch[1]
+                if prefetcher and count > 1:
+                    prefetcher.advance(extra)
                 add_line(f, sums, [row + row_step * extra for row in starts], line + extra * width)
 
 
@@ -138,15 +151,15 @@ def subroutines(target: Target, dtype: np.dtype, width: int, unit_step: bool, he
 def register_tile(target: Target, dtype: np.dtype, rows: int, width: int, unit_step: bool) -> Function:
     """A row is several runs of elements, as a convolution's window is. `dtype` is the panel's."""
     f = Function(target, 10)
-    a, row_offsets, run_offsets, runs, run_length, row_step, panel, result, prefetch_from, prefetch_step = f.parameters
+    a, row_offsets, run_offsets, runs, run_length, row_step, panel, result, ahead, round_bytes = f.parameters
     row_dtype, sum_dtype = types_for(dtype)
     sums = [f.variable(0.0, sum_dtype, width) for _ in range(rows)]
-    prefetch = f.variable(prefetch_from), prefetch_step
+    prefetcher = Prefetcher(f, ahead, round_bytes, rows, width * dtype.itemsize)
     with f.loop(0, runs) as run:
         origin = f.at(a, row_dtype) + f.at(run_offsets, I64)[run]
         starts = [origin + f.at(row_offsets, I64)[row] for row in range(rows)]
         part = f.at(panel, dtype) + run * run_length * width
-        accumulate(f, sums, starts, 1 if unit_step else row_step, part, run_length, prefetch)
+        accumulate(f, sums, starts, 1 if unit_step else row_step, part, run_length, prefetcher)
     for row, total in enumerate(sums):
         f.at(result, sum_dtype)[row * width] = total.value
     return f

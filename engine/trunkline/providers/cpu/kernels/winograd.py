@@ -15,7 +15,7 @@ from trunkline.graph.dims import ceil_div, product
 from trunkline.providers.cpu.jit import F32, I64, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
-from trunkline.providers.cpu.kernels.register_tile import PREFETCHES, ROWS, UNROLL, strip_count, strips, subroutines
+from trunkline.providers.cpu.kernels.register_tile import ROWS, UNROLL, strip_count, strips, subroutines
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
@@ -82,8 +82,8 @@ def multiply_tiles(k: Kernel, tiles: View, panels: View, side: int, result: Term
     point_stride = row_block * width + 16  # the odd line keeps the points from sharing cache sets
     sums, step = k.scratch(F32, points * point_stride), k.size(point_stride)
     count = strip_count(last - first, ROWS)
-    prefetch_step = (k.const(4 * width * UNROLL // PREFETCHES) + count - 1) // count
-    strip_bytes = prefetch_step * PREFETCHES * (channels // UNROLL)
+    round_bytes = (k.const(4 * width * UNROLL) + count - 1) // count
+    strip_bytes = round_bytes * (channels // UNROLL)
     with k.loop(*k.share(panel_index, panel_block, panel_count)) as panel:
         with k.loop(0, points) as point:
             weights = filters + (panel * points + point) * channels * width
@@ -92,7 +92,7 @@ def multiply_tiles(k: Kernel, tiles: View, panels: View, side: int, result: Term
                 rows = source + point * k.size(tiles.strides[0]) + (first + top) * channels
                 into = sums + point * step + top * width
                 operands = rows, row_offsets, row_offsets, 1, channels, 1, weights
-                k.call(tile_for[height], *operands, into, ahead, prefetch_step)
+                k.call(tile_for[height], *operands, into, ahead, round_bytes)
         with k.grid(first, last, [k.size(size) for size in grid]) as (tile, coordinates):
             _store_tile(
                 k, sums + (tile - first) * width, step, side, coordinates, Epilogue(k, result, out, 1), panel, width

@@ -14,6 +14,7 @@ from trunkline.ops.builder import Builder
 from trunkline.passes import algebra, assignments, attention, distances, indices, qdq, views
 from trunkline.passes.categories import merge_string_searches
 from trunkline.passes.dead_rows import remove_dead_rows
+from trunkline.passes.lone_query import move_projections
 from trunkline.passes.packing import pack_tokens
 from trunkline.passes.rewrite import Rules, rewrite
 
@@ -71,7 +72,14 @@ def specialise(graph: Graph, signature: Signature, *, optimise: bool = True, exa
         signature = unified
 
 
-def fuse(specialised: Specialised, *, optimise: bool = True, pack: bool = False, quantised: bool = True) -> Specialised:
+def fuse(
+    specialised: Specialised,
+    *,
+    optimise: bool = True,
+    pack: bool = False,
+    quantised: bool = True,
+    wide_heads: bool = False,
+) -> Specialised:
     """Replaces patterns whose algorithm changes when they are seen whole. Without `quantised`, QDQ stays in floats."""
     graph, known = specialised.graph, specialised.facts
     builder = Builder(known, attention.RULES + (qdq.RULES if quantised else Rules()) + _SIMPLIFY, unfolded=_FOLDED_LAST)
@@ -79,6 +87,7 @@ def fuse(specialised: Specialised, *, optimise: bool = True, pack: bool = False,
         graph = rewrite(graph, builder)
         with known.in_force():
             graph = remove_dead_rows(graph, builder)
+            graph = move_projections(graph, builder) if wide_heads else graph
             graph = pack_tokens(graph, builder) if pack else graph
             graph = merge_string_searches(graph, builder)
     last = Builder(known, qdq.LAST_RULES if optimise and quantised else None)

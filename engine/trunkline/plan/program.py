@@ -128,11 +128,14 @@ class Program:
             return Program(graph, settings, exact=exact).run
 
         specialised = specialise(self.graph, signature, optimise=settings.optimise, exact=exact)
-        pack, quantised = (
-            settings.pack_tokens and not exact,
-            any(p.multiplies_quantised for p in settings.providers[:1]),
+        fused = fuse(
+            specialised,
+            optimise=settings.optimise,
+            pack=settings.pack_tokens and not exact,
+            quantised=any(first.multiplies_quantised for first in settings.providers[:1]),
+            wide_heads=any(first.attends_with_wide_heads for first in settings.providers[:1]),
         )
-        plan = Plan(fuse(specialised, optimise=settings.optimise, pack=pack, quantised=quantised), settings, runner_for)
+        plan = Plan(fused, settings, runner_for)
         if plan.rest is None:
             return _Stage(plan, None)
         constant_sizes = tuple(

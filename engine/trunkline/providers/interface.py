@@ -59,6 +59,8 @@ class Provider(ABC):
     """The modules that must be installed."""
     multiplies_quantised: ClassVar[bool] = False
     """Whether, as a session's first provider, it wants QDQ products as integer operators rather than in floats."""
+    attends_with_wide_heads: ClassVar[bool] = False
+    """Whether, as a session's first provider, its attention is as efficient for a head as wide as the model."""
     extra: ClassVar[str] = ""
     """Trunkline's extra that installs them."""
     has_own_memory: ClassVar[bool] = False

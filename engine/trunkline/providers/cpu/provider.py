@@ -31,6 +31,7 @@ _STATE_THEIR_TYPES = ("QuantizeLinear", "DequantizeLinear")
 class CpuProvider(Provider):
     name = "CPUExecutionProvider"
     multiplies_quantised = True
+    attends_with_wide_heads = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
         super().__init__(options)

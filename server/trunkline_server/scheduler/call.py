@@ -31,8 +31,8 @@ class Answer(asyncio.Future[list[Any]]):
     on_cancel: Callable[["Answer"], None]
     call: "Call | None"
     """Set while it is queued, or in a batch that came from the queue."""
-    started: float | None
-    """When its compute began."""
+    started: float
+    """When its compute began, or 0 until then."""
 
     @property
     def priority(self) -> int:

@@ -123,7 +123,7 @@ class Scheduler:
         answer.lane, answer.kind, answer.inputs = lane, kind, inputs
         answer.arrived, answer.timeout, answer.deadline = monotonic(), timeout, deadline
         answer.size, answer.on_cancel = kind.layout.size(inputs), self._abort
-        answer.call = answer.started = None
+        answer.call, answer.started = None, 0.0
         self._arrivals[kind.flow].append(answer)
         if not self._dispatch_due:
             self._dispatch_soon()
@@ -252,7 +252,7 @@ class Scheduler:
         execution = self._executions[batch] = Execution(answers, feeds, rows, options)
         execution.lane.outstanding += 1
         for answer in answers:
-            if answer.started is None:
+            if not answer.started:
                 answer.started = now
                 execution.level.queued -= 1
 
@@ -353,7 +353,7 @@ class Scheduler:
         now, lane = monotonic(), answer.lane
         lane.stats.count_failure(reason, now - answer.arrived)
         if call := answer.call:
-            if answer.started is None:
+            if not answer.started:
                 answer.kind.level.queued -= 1
             self._settle(call)
             for batch in self._planner.withdraw(call, now):

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 
+from trunkline_server.scheduler.cost import AMORTISED
 from trunkline_server.scheduler.work import Batch, Job, Piece, Profile
 
 PATIENCE = 60.0
@@ -86,11 +87,14 @@ class Flow:
         return shares if in_time else 1
 
     def size_limit(self, shares: int) -> int:
-        """The open batches count too, which keeps successive shares equal, and so as large as they can be."""
-        batch_bytes = self.profile.cost.batch_bytes
+        cost = self.profile.cost
         if shares == 1:
-            return batch_bytes
-        return min(batch_bytes, -(-(self.waiting_size + sum(batch.size for batch in self.batches)) // shares))
+            return cost.batch_bytes
+        # The open batches count too, which keeps successive shares equal, and so as large as they can be.
+        even = (self.waiting_size + sum(batch.size for batch in self.batches)) / shares
+        # On fewer threads a full batch would keep the next request waiting longer.
+        brief = max(cost.batch_bytes / shares, AMORTISED * cost.ample_size())
+        return math.ceil(min(even, brief, cost.batch_bytes))
 
     def next_size(self, shares: int = 1) -> int:
         """Return about how large the next batch will be."""

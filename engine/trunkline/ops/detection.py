@@ -5,10 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trunkline.graph import Node, Type, facts
+from trunkline.graph import Dim, Node, Type, Value, facts
+from trunkline.graph.facts import ShapeError
+from trunkline.ops.builder import Builder
 from trunkline.ops.limits import check_iterations, check_tensor
-from trunkline.ops.registry import op
+from trunkline.ops.registry import INTERNAL, lowering, op
 from trunkline.ops.rules import INT64, scalar, widened
+
+SURVIVORS = f"{INTERNAL}.Survivors"
+_WIDEST_LIST = 1024
 
 
 def _image(x: np.ndarray, index: int) -> np.ndarray:
@@ -51,6 +56,7 @@ def _aligned(image: np.ndarray, rows: Sequence[np.ndarray], columns: Sequence[np
 
 def _roi_align_type(node: Node) -> Type:
     x, attrs = node.input(0), node.attrs
+    facts.require_equal(node.input(1).shape[0], node.input(2).size, "each region needs one batch index")
     return Type(x.dtype, (node.input(1).shape[0], x.shape[1], attrs["output_height"], attrs["output_width"]))
 
 
@@ -109,7 +115,7 @@ def max_roi_pool(
     return y
 
 
-def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int, threshold: float) -> list[int]:
+def _kept(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int, threshold: float) -> list[int]:
     """Each box kept removes all that overlap it in one step, so the loop runs once for each result."""
     kept: list[int] = []
     while ranked.size and len(kept) < most:
@@ -122,28 +128,73 @@ def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int,
     return kept
 
 
-@op("NonMaxSuppression", since=10, shape=lambda node: Type(INT64, (facts.fresh(), 3)))
+@lowering("NonMaxSuppression", since=10)
 def non_max_suppression(
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    most_per_class: np.ndarray | None = None,
-    iou_threshold: np.ndarray | None = None,
-    score_threshold: np.ndarray | None = None,
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most_per_class: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
     *,
     center_point_box: int = 0,
+) -> Value:
+    """The search has an output of known size, so a kernel can do it."""
+    most, overlap = most_per_class or b.constant(0), iou_threshold or b.constant(0, np.float32)
+    width = scalar(most) if most.weight and 0 < scalar(most) <= _WIDEST_LIST else None
+    inputs = boxes, scores, most, overlap, score_threshold
+    picks = b.op("Survivors", *inputs, domain=INTERNAL, centred=center_point_box, width=width)
+    return b.op("ListSurvivors", picks, domain=INTERNAL)
+
+
+def _check_scored(boxes: Sequence[Dim], scores: Sequence[Dim]) -> None:
+    problem = f"boxes of shape {list(boxes)} do not fit scores of shape {list(scores)}"
+    if not len(boxes) == len(scores) == 3:
+        raise ShapeError(problem)
+    for size, wanted in zip(boxes, (scores[0], scores[2], 4)):
+        facts.require_equal(size, wanted, problem)
+
+
+def _survivors_type(node: Node) -> Type:
+    boxes, scores, *parameters = node.operands
+    _check_scored(boxes.shape, scores.shape)
+    for value in parameters:
+        facts.require_equal(value.size, 1, "a limit or threshold must be one value")
+    return Type(np.dtype(np.int32), (*scores.shape[:2], node.attrs["width"] or scores.shape[2]))
+
+
+@op("Survivors", domain=INTERNAL, shape=_survivors_type)
+def survivors(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    most: np.ndarray,
+    overlap: np.ndarray,
+    least_score: np.ndarray | None = None,
+    *,
+    centred: int,
+    width: int | None,
 ) -> np.ndarray:
-    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        raise ValueError(f"boxes of shape {list(boxes.shape)} do not fit scores of shape {list(scores.shape)}")
-    most, overlap = (0 if given is None else scalar(given) for given in (most_per_class, iou_threshold))
+    """For each image and class, the indices of the boxes kept, best first, and then -1."""
+    _check_scored(boxes.shape, scores.shape)
     first, second = boxes[..., :2], boxes[..., 2:]
-    if center_point_box:
+    if centred:
         low, high = first - second / 2, first + second / 2
     else:
         low, high = np.minimum(first, second), np.maximum(first, second)
-    eligible = np.ones(scores.shape, bool) if score_threshold is None else scores > scalar(score_threshold)
-    selected = []
+    eligible = np.ones(scores.shape, bool) if least_score is None else scores > scalar(least_score)
+    picks = np.full(check_tensor((*scores.shape[:2], width or scores.shape[2]), np.int32), -1, np.int32)
     for image, label in np.argwhere(eligible.any(2)):
         candidates = np.flatnonzero(eligible[image, label])
         ranked = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
-        selected += [(image, label, box) for box in _survivors(low[image], high[image], ranked, most, overlap)]
-    return np.array(selected, np.int64).reshape(-1, 3)
+        kept = _kept(low[image], high[image], ranked, scalar(most), scalar(overlap))
+        picks[image, label, : len(kept)] = kept
+    return picks
+
+
+@op("ListSurvivors", domain=INTERNAL, shape=lambda node: Type(INT64, (facts.fresh(), 3)))
+def list_survivors(picks: np.ndarray) -> np.ndarray:
+    places = np.flatnonzero(picks >= 0)
+    listed = np.empty((len(places), 3), np.int64)
+    np.divmod(places // picks.shape[2], picks.shape[1], listed[:, 0], listed[:, 1])
+    listed[:, 2] = picks.take(places)
+    return listed

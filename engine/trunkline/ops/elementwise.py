@@ -74,7 +74,8 @@ def _divide(a: Array, b: Array) -> Array:
     if a.dtype.kind not in "iu":
         return np.divide(a, b)
     _check_divisor(b)
-    return (a - np.fmod(a, b)) // b  # towards zero
+    has_signs = a.min(initial=0) < 0 or b.min(initial=0) < 0
+    return (a - np.fmod(a, b) if has_signs else a) // b  # towards zero
 
 
 def _divide_sizes(a: Dim, b: Dim) -> Dim:

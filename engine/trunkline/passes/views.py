@@ -7,6 +7,7 @@ from trunkline.graph.dims import product
 from trunkline.ops.builder import Builder, Operand
 from trunkline.ops.generators import fill_value
 from trunkline.ops.reshaping import permutation
+from trunkline.ops.resize import resized_axes
 from trunkline.ops.slicing import slice_ranges
 from trunkline.passes.fusion import ELEMENTWISE
 from trunkline.passes.rewrite import Rules
@@ -104,6 +105,11 @@ def one_transpose(g: Builder, node: Node) -> Value | None:
 def whole_slice(g: Builder, node: Node) -> Value | None:
     forwards = all(step == 1 for _, _, step in slice_ranges(node).values())
     return node.input(0) if forwards and node.input(0).shape == node.output.shape else None
+
+
+@RULES.on("Resize")
+def same_size(g: Builder, node: Node) -> Value | None:
+    return None if resized_axes(node) else node.input(0)
 
 
 @RULES.on("ConstantOfShape")

@@ -292,3 +292,22 @@ def rotary_angles(net):
 def one_hot(net, axis):
     y = net.OneHot(net.input("i", ["n", 2], np.int64), 11, np.float32([-1, 3]), axis=axis)
     return y, [{"i": np.array([[0, 10], [-1, -11], [11, -12], [2**32, -(2**63)]])}]
+
+
+@case((0, "half_pixel", 70), (2, "output_half_pixel", 3))
+def regions(net, ratio, mode, channels):
+    """Some lie outside the image, and some are inside out."""
+    inputs = net.input("x", [2, channels, "h", "w"]), net.input("r", ["n", 4]), net.input("i", ["n"], np.int64)
+    attrs = {"output_height": 2, "output_width": 3, "spatial_scale": 0.8, "coordinate_transformation_mode": mode}
+    feeds = [
+        {"x": net.random(2, channels, *sides), "r": net.random(n, 4, scale=6) + 4, "i": net.rng.integers(0, 2, n)}
+        for n, sides in ((1, (1, 1)), (60, (9, 14)))
+    ]
+    return net.RoiAlign(*inputs, sampling_ratio=ratio, **attrs), feeds
+
+
+@case(("MaxPool", 2, 0), ("MaxPool", 1, 1), ("AveragePool", 2, 1))
+def pool_along_rows(net, op, stride, pad):
+    x = net.input("x", ["n", 3, "h", 75])
+    pooled = getattr(net, op)(x, kernel_shape=(3, 3), strides=(stride, stride), pads=(pad,) * 4)
+    return pooled, [{"x": net.random(2, 3, 6, 75)}]

@@ -73,7 +73,9 @@ def test_powers_are_right_to_a_few_units_in_the_last_place(each_target):
     assert_same(session_of(model).run(None, {"x": x, "y": y})[0], expected, rtol=6e-7, atol=2e-45)
 
 
-@pytest.mark.parametrize(("op", "exact"), [("Exp", np.exp), ("Sigmoid", special.expit), ("Erf", special.erf)])
+@pytest.mark.parametrize(
+    ("op", "exact"), [("Exp", np.exp), ("Sigmoid", special.expit), ("Tanh", np.tanh), ("Erf", special.erf)]
+)
 def test_float64_functions_keep_its_precision(op, exact, each_target):
     net = Net()
     session = session_of(net.model(getattr(net, op)(net.input("x", ["n"], np.float64))))

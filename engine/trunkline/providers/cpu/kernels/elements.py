@@ -32,6 +32,7 @@ def _by_type(name: str) -> Callable[..., Val]:
 
 
 _OF_FLOAT32: dict[str, Callable[..., Val]] = {
+    "Atan": functions.atan,
     "Cos": functions.cos,
     "Erf": functions.erf,
     "Exp": functions.exp,
@@ -46,6 +47,7 @@ _OF_FLOAT32: dict[str, Callable[..., Val]] = {
 _OF_FLOAT64: dict[str, Callable[..., Val]] = {
     "Exp": functions.wide_exp,
     "Sigmoid": lambda x: 1.0 / (functions.wide_exp(-x) + 1.0),
+    "Tanh": functions.wide_tanh,
 }
 _LEAST_NORMAL_LOG = -87.3
 

@@ -122,6 +122,24 @@ def _sine(x: Val, ahead: float) -> Val:
     return (sine.at_least(-1.0).at_most(1.0).bits_as(I32) ^ shifted.bits_as(I32) << 31).bits_as(F32)
 
 
+def atan(x: Val) -> Val:
+    """From the nearest of 0, 45 and 90 degrees."""
+    size = abs(x)
+    steep, middling = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    rest = steep.select(x.like(-1.0), middling.select(size - 1.0, size)) / steep.select(
+        size, middling.select(size + 1.0, 1.0)
+    )
+    series = _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(8)])
+    return rest.fma(series, (steep.to(F32) + middling.to(F32)) * (math.pi / 4)).apply("copysign", x)
+
+
+def wide_tanh(x: Val) -> Val:
+    doubled = abs(x).at_most(20.0) * 2.0
+    series = doubled * _polynomial(doubled, [1 / math.factorial(n) for n in range(1, 17)])
+    excess = (doubled < 0.7).select(series, wide_exp(doubled) - 1.0)
+    return (excess / (excess + 2.0)).apply("copysign", x)
+
+
 def wide_exp(x: Val) -> Val:
     """For float64, within about 2e-16."""
     x, rounder = x.at_least(-746.0).at_most(710.0), 1.5 * 2**52

@@ -1,6 +1,7 @@
 """Convolution and pooling. Both read a channels-last input through a view that shows every window."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -20,6 +21,8 @@ from trunkline.providers.lowering import Frame, channels_last, has_known_window,
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression, mean
 from trunkline.weights import derive, intern
+
+_NARROWEST_PLANE = 16
 
 
 def frame_for(window: Window, ceil_mode: bool = False) -> Frame | None:
@@ -60,12 +63,14 @@ def _by_winograd(node: Node) -> bool:
     return weight is not None and suits_winograd(window_of(node), weight)
 
 
-def windows(low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: bool = False) -> View:
+def windows(
+    low: CpuLowering, x: View, window: Window, fill: Any, ceil_mode: bool = False, order: Sequence[int] = ()
+) -> View:
     """[batch, channel, position...] as [batch, channel, output position..., tap...]."""
     before = window.pads_before
     if frame := frame_for(window, ceil_mode):
-        x, before = padded(low, x, frame.before, frame.after, fill, frame.order), frame.before[2:]
-    elif x.strides[1] not in (0, 1):
+        x, before = padded(low, x, frame.before, frame.after, fill, order or frame.order), frame.before[2:]
+    elif not order and x.strides[1] not in (0, 1):
         x = low.dense(x, channels_last(x.rank))
     spatial = x.strides[2:]
     steps = [stride * step for stride, step in zip(spatial * 2, (*window.strides, *window.dilations))]
@@ -137,14 +142,22 @@ def _reduce_windows(low: CpuLowering, group: Group, reduction: Term, out: View, 
     low.compute(result, out.with_axes(out.rank, taps), range(out.rank, out.rank + len(taps)))
 
 
+def _planar_order(x: View, window: Window) -> Sequence[int]:
+    """Row-major, if a pool's vectors can run along the rows that it is given. That saves turning the input."""
+    width = window.output[-1]
+    is_wide = isinstance(width, int) and width >= _NARROWEST_PLANE
+    return range(x.rank) if is_wide and x.strides[-1] == 1 and window.strides[-1] <= 2 else ()
+
+
 @native("MaxPool", when=lambda node: len(node.types) == 1 and has_known_window(node), epilogue=True)
 def lower_max_pool(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
     x, window = low.view(node.input(0)), window_of(node)
     least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    patches = windows(low, x, window, least, node.attrs["ceil_mode"])
-    out = low.new_framed(group.output, channels_last(x.rank))
+    order = _planar_order(x, window)
+    patches = windows(low, x, window, least, node.attrs["ceil_mode"], order)
+    out = low.new_framed(group.output, order or channels_last(x.rank))
     _reduce_windows(low, group, Term.of("ReduceMax", Term.load(patches)), out, window.kernel)
 
 
@@ -161,12 +174,15 @@ def lower_average_pool(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
     x, window, ceil_mode = low.view(node.input(0)), window_of(node), node.attrs["ceil_mode"]
-    patches = windows(low, x, window, 0, ceil_mode)
+    order = _planar_order(x, window)
+    patches = windows(low, x, window, 0, ceil_mode, order)
     total = Term.of("ReduceSum", Term.load(patches))
     if not frame_for(window, ceil_mode) or (node.attrs["count_include_pad"] and not ceil_mode):
         average = mean(total, math.prod(window.kernel))
     else:
         ones = View.of(intern(np.ones((), x.dtype))).broadcast((1, 1, *x.shape[2:]))
-        inside = windows(low, ones, window, 0, ceil_mode).broadcast(patches.shape)
-        average = Term.of("Div", total, Term.of("ReduceSum", Term.load(inside)))
-    _reduce_windows(low, group, average, low.new_framed(group.output, channels_last(x.rank)), window.kernel)
+        inside = windows(low, ones, window, 0, ceil_mode, order)
+        counts = View.new(x.dtype, inside.shape[: x.rank]).with_axes(x.rank, window.kernel)
+        low.compute(Term.of("ReduceSum", Term.load(inside)), counts, range(x.rank, inside.rank))
+        average = Term.of("Div", total, Term.load(counts.broadcast(patches.shape)))
+    _reduce_windows(low, group, average, low.new_framed(group.output, order or channels_last(x.rank)), window.kernel)

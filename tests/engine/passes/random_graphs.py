@@ -7,7 +7,7 @@ last, since a comparison after them could turn a rounding error into any differe
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from tests.engine.graphs import Net
 
@@ -21,9 +21,14 @@ class Tensor(NamedTuple):
     shape: tuple
 
 
+def is_found(dim):
+    """Whether the data decides this size, which is then named after the value that first has it."""
+    return isinstance(dim, str) and dim not in SIZES
+
+
 class RandomGraph:
-    def __init__(self, seed):
-        self.net = Net(seed)
+    def __init__(self, seed, special=True):
+        self.net, self.special = Net(seed), special
         self.rng, self.inputs = self.net.rng, []
         self.tensors = [self.new_input(FLOAT, tuple(self.pick(SIZES) for _ in range(self.rng.integers(1, 5))))]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")] + [self.add_binary] * 3
@@ -46,7 +51,7 @@ class RandomGraph:
         values = self.rng.integers(-8, 9, shape)
         if dtype is BOOL:
             return np.asarray(values > 0)
-        rare = (self.rng.random(shape) < 0.03) & special & (self.rng.random() < 0.3)
+        rare = (self.rng.random(shape) < 0.03) & (special and self.special) & (self.rng.random() < 0.3)
         if dtype is INT:
             return np.where(rare, values * (2**53 + 1), values)
         return np.where(rare, self.rng.choice([np.nan, np.inf, -np.inf], shape), values / 4).astype(FLOAT)
@@ -61,7 +66,9 @@ class RandomGraph:
         fits = [x for x in fits if all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1]))]
         if fits and self.rng.random() < 0.5:
             return self.pick(fits).name
-        smaller = tuple(1 if self.rng.random() < 0.3 else dim for dim in shape[self.rng.integers(len(shape) + 1) :])
+        smaller = tuple(
+            1 if self.rng.random() < 0.3 or is_found(dim) else dim for dim in shape[self.rng.integers(len(shape) + 1) :]
+        )
         if all(isinstance(dim, int) for dim in smaller) and self.rng.random() < 0.6:
             return self.values(dtype, smaller)
         return self.new_input(dtype, smaller).name
@@ -72,7 +79,7 @@ class RandomGraph:
         def size(dim):
             if isinstance(dim, int):
                 return [dim]
-            x = next(x for x in self.inputs if dim in x.shape)
+            x = next(x for x in (*self.inputs, *self.tensors) if dim in x.shape)
             return self.net.Unsqueeze(self.net.Gather(self.net.Shape(x.name), x.shape.index(dim)), [0])
 
         return self.net.Concat(*map(size, shape), axis=0)
@@ -98,6 +105,8 @@ class RandomGraph:
         return Tensor(getattr(self.net, op)(*operands), BOOL if op in ("Less", "Equal") else x.dtype, x.shape)
 
     def add_where(self, x):
+        if x.dtype is BOOL and not self.special:
+            return None  # ONNX Runtime lacks it
         choices = [x.name, self.partner(x.dtype, x.shape)][:: self.pick((1, -1))]
         return x._replace(name=self.net.Where(self.partner(BOOL, x.shape), *choices))
 
@@ -120,6 +129,8 @@ class RandomGraph:
         if x.dtype is not FLOAT or not x.shape:
             return None
         shape = (*x.shape[: -2 * self.pick((1, 9))], x.shape[-1], self.pick(SIZES))
+        if any(map(is_found, shape)):
+            return None
         constant = all(isinstance(dim, int) for dim in shape)
         right = self.values(FLOAT, shape, special=False) if constant else self.new_input(FLOAT, shape).name
         return Tensor(self.net.MatMul(x.name, right), FLOAT, (*x.shape[:-1], shape[-1]))
@@ -177,3 +188,41 @@ class RandomGraph:
         other = self.pick([y for y in self.tensors if y[1:] == x[1:]])
         shape = (*x.shape[:axis], 2 * x.shape[axis], *x.shape[axis + 1 :])
         return Tensor(self.net.Concat(x.name, other.name, axis=axis), x.dtype, shape)
+
+    def is_positive(self, x):
+        return x.name if x.dtype is BOOL else self.net.Greater(x.name, x.dtype(0))
+
+    def count_of_positives(self, x, axes):
+        return self.net.ReduceSum(self.net.Cast(self.is_positive(x), to=TensorProto.INT64), axes, keepdims=0)
+
+    def add_non_zero(self, x):
+        if not x.shape:
+            return None
+        places = self.net.NonZero(self.is_positive(x))
+        if self.rng.random() < 0.5:
+            return Tensor(places, INT, (len(x.shape), places))
+        return Tensor(self.net.GatherND(x.name, self.net.Transpose(places)), x.dtype, (places,))
+
+    def add_compress(self, x):
+        if len(x.shape) < 2:
+            return None
+        axis = self.axis(x)
+        counts = self.count_of_positives(x, [other for other in range(len(x.shape)) if other != axis])
+        name = self.net.Compress(x.name, self.net.Equal(self.net.Mod(counts, 2), 1), axis=axis)
+        return Tensor(name, x.dtype, (*x.shape[:axis], name, *x.shape[axis + 1 :]))
+
+    def add_if(self, x):
+        """On the data or on a size. Its branches differ in the length of an axis."""
+        if not x.shape:
+            return None
+        axis = self.axis(x)
+        by_data = self.rng.random() < 0.5
+        number = self.count_of_positives(x, list(range(len(x.shape)))) if by_data else self.sizes([x.shape[axis]])
+        condition = self.net.Equal(self.net.Mod(number, 2), 1)
+
+        def branch(label, copies):
+            node = helper.make_node("Concat", [x.name] * copies, [f"{condition}_{label}"], axis=axis)
+            return helper.make_graph([node], label, [], [helper.make_empty_tensor_value_info(node.output[0])])
+
+        name = self.net.If(condition, then_branch=branch("then", 1), else_branch=branch("else", 2))
+        return Tensor(name, x.dtype, (*x.shape[:axis], name, *x.shape[axis + 1 :]))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from trunkline.errors import InvalidArgument, InvalidGraph, TrunklineError
+from trunkline.errors import Fail, InvalidArgument, InvalidGraph, TrunklineError
 from trunkline.graph import UNKNOWN, Dim, Expr, Graph, Node, Type, Unknown, Value, facts, ir
 from trunkline.graph.dims import is_symbol, symbols_in
 from trunkline.graph.facts import Facts
@@ -29,6 +29,10 @@ _FOLDING_GROWTH = 16
 
 class Decline(Exception):
     """A rewrite nearly matched. The text tells users what stood in the way."""
+
+
+class _Bug(Fail):
+    pass
 
 
 class Builder:
@@ -140,7 +144,14 @@ class Builder:
         if key not in self._twins:
             try:
                 self._twins[key] = self._simplest(node, definition, typed)
-            except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
+            except (TypeError, AttributeError, _Bug) as error:
+                # What a malformed node leads to, but so does a mistake in the engine, which must not pass for one.
+                if flaw := standard.flaw_of(node):
+                    raise InvalidArgument(f"{node}: {flaw}") from error
+                if isinstance(error, _Bug):
+                    raise
+                raise _Bug(f"internal error at {node}: {error!r}") from error
+            except (ValueError, LookupError, ArithmeticError) as error:
                 if isinstance(error, TrunklineError):
                     raise
                 raise InvalidArgument(f"{node}: {error}") from error

@@ -68,9 +68,13 @@ class Definition:
     def check_call(self, node: Node) -> None:
         """Refuses inputs and attributes that the function would not take, since a kernel may never call it."""
         inputs = [None] * (self.lowers + len(node.inputs) - node.captures)
-        for name, value in self.signature.bind(*inputs, **self.keywords(node)).arguments.items():
+        try:
+            arguments = self.signature.bind(*inputs, **self.keywords(node)).arguments
+        except TypeError as error:
+            raise ValueError(error) from None
+        for name, value in arguments.items():
             if name in node.attrs and self.signature.parameters[name].annotation is int and not isinstance(value, int):
-                raise TypeError(f"attribute {name!r} must be an integer")
+                raise ValueError(f"attribute {name!r} must be an integer")
 
     def keywords(self, node: Node) -> Mapping[str, Any]:
         """The attributes, and `outputs` (how many the node has) if the function asks for it."""

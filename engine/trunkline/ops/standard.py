@@ -12,6 +12,7 @@ from trunkline.graph.ir import placeholder, subgraphs
 from trunkline.graph.tensors import TensorReader, dtype_of, element_type_of
 
 _LARGEST_PARAMETER = 64
+_LOADED_AS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": Graph}
 _ATTRIBUTE = onnx.defs.OpSchema.AttrType
 
 
@@ -25,6 +26,28 @@ def schema_of(node: Node) -> onnx.defs.OpSchema | None:
 def has_function(node: Node) -> bool:
     schema = schema_of(node)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def flaw_of(node: Node) -> str | None:
+    """How the node's inputs or attributes break its schema, if they do."""
+    if (schema := schema_of(node)) is None:
+        return None
+    for position in range(max(schema.min_input, len(node.inputs) - node.captures) if schema.inputs else 0):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if node.optional(position) is None and formal.option != formal.option.Optional:
+            return f"input {formal.name} is missing"
+    for name, declared in schema.attributes.items():
+        kind, value = declared.type.name, node.attrs.get(name)  # type: ignore[attr-defined]
+        if declared.required if value is None else not _is_of_kind(value, kind):
+            return f"it needs attribute {name!r} as {kind.lower()}"
+    return None
+
+
+def _is_of_kind(value: object, kind: str) -> bool:
+    if not kind.endswith("S"):
+        return isinstance(value, _LOADED_AS.get(kind, object))
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    return isinstance(items, tuple | list) and all(_is_of_kind(item, kind[:-1]) for item in items)
 
 
 def function_body(node: Node) -> Graph:
@@ -42,7 +65,10 @@ def function_body(node: Node) -> Graph:
     else:
         types = [_type_proto(value, {}) if value else onnx.TypeProto() for value in node.inputs]
         proto, encoded = to_proto(node, schema).SerializeToString(), [t.SerializeToString() for t in types]
-        function = onnx.FunctionProto.FromString(schema.get_context_dependent_function(proto, encoded))  # type: ignore[attr-defined]
+        try:
+            function = onnx.FunctionProto.FromString(schema.get_context_dependent_function(proto, encoded))  # type: ignore[attr-defined]
+        except onnx.shape_inference.InferenceError as error:
+            raise ValueError(error) from None
     if not function.node:
         raise Unknown
     inputs = [placeholder("") if value else None for value in node.inputs]

@@ -21,7 +21,7 @@ def survivors(
     k: Kernel, boxes: View, scores: View, parameters: Sequence[View | None], centred: bool, out: View
 ) -> None:
     """For each class, boxes come off a heap, best first, and are held against a vector of the kept ones at a time."""
-    most, overlap, least = (view and k.pointer(view)[0] for view in parameters)
+    most, overlap, least = (k.pointer(view)[0] if view else None for view in parameters)
     assert most is not None and overlap is not None
     (*grid, count), width, lanes = scores.shape, k.size(out.shape[2]), k.target.lanes
     each, k.tiles = k.tiling(blocks, 2, product(grid), 8 * count)

@@ -1,8 +1,13 @@
 """All that needs LLVM itself. Loading it takes 50 MiB, so this module is only imported when the cache has a miss."""
 
+import ctypes
+import mmap
+import re
 from functools import cache
 
 import llvmlite.binding as llvm
+
+_UNCHANGED_MAPPING = re.compile(r"^(\w+)-(\w+) r-.p .*libllvmlite.*\n(?:[A-Z].*\n)*?Anonymous: +0 kB", re.MULTILINE)
 
 
 def host() -> tuple[str, dict[str, bool]]:
@@ -12,6 +17,7 @@ def host() -> tuple[str, dict[str, bool]]:
 
 def compiled(text: str, triple: str, cpu: str, features: str) -> bytes:
     machine = _machine(triple, cpu, features)
+    _unmap_pages()
     # Kernels choose their own vectors and unrolling.
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
@@ -20,7 +26,10 @@ def compiled(text: str, triple: str, cpu: str, features: str) -> bytes:
         module.verify()
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
-        return machine.emit_object(module)
+        _unmap_pages()
+        code = machine.emit_object(module)
+    _unmap_pages()
+    return code
 
 
 @cache
@@ -28,3 +37,15 @@ def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+def _unmap_pages() -> None:
+    """LLVM's own code would stay resident for the life of the process. The file gives it back when it is next run."""
+    for start, end in _read_only_ranges():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@cache
+def _read_only_ranges() -> list[tuple[int, int]]:
+    with open("/proc/self/smaps", errors="replace") as mappings:
+        return [(int(start, 16), int(end, 16)) for start, end in _UNCHANGED_MAPPING.findall(mappings.read())]

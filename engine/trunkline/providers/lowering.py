@@ -109,7 +109,7 @@ class Lowering(ABC):
             view = view.with_axes(view.rank, [1] * no_columns)
             return view.with_axes(view.rank - 1, [1] * no_rows)
 
-        out = as_matrices(self.new(group.output))
+        out = as_matrices(self.new_framed(group.output, range(group.output.rank)))
         # Batch axes after the last one that B varies along are just more rows.
         b = b.broadcast((*out.shape[:-2], *b.shape[-2:]))
         batch_rank = max((axis + 1 for axis in range(b.rank - 2) if b.strides[axis] != 0), default=0)

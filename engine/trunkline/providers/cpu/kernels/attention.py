@@ -151,10 +151,11 @@ class _Chunk:
         k, o, width, stride = self.k, self.o, self.width, self.k.size(self.o.key.strides[2])
         factor, bias = (view and self._mask(view, group, first, count) for view in (o.factor, o.bias))
         start, greatest = self.origin(o.key, None, 2) + first * stride, k.variable(earlier)
+        depth = k.const(self.depth) if isinstance(self.depth, int) else k.size(self.depth)
         with k.loop(0, count, ROWS) as top:
             indices = [top, *((top + row).at_most(count - 1) for row in range(1, ROWS))]  # the last key may repeat
             sums = [k.variable(0.0, F32, width) for _ in indices]
-            accumulate(k, sums, [start + key * stride for key in indices], 1, group.queries, k.size(self.depth))
+            accumulate(k, sums, [start + key * stride for key in indices], 1, group.queries, depth)
             for row, (key, dot) in enumerate(zip(indices, sums)):
                 score = dot.value * o.scale * factor(key) if factor else dot.value * o.scale
                 (self.scores + top * width)[row * width] = score = score + bias(key) if bias else score

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from trunkline.analysis.axes import RESHAPES
 from trunkline.graph import Graph, Node
 from trunkline.providers.cpu.jit import Target, load
 from trunkline.providers.cpu.kernel import Kernel
@@ -23,6 +24,11 @@ class CpuLowering(Lowering):
         super().__init__(graph)
         self.target, self.in_bfloat16 = target, in_bfloat16
         self.paired: dict[tuple[View, int], View] = {}
+        self.returned = set(graph.outputs)
+        """The values whose memory the caller may get."""
+        for node in reversed(graph.nodes):
+            if node.kind in RESHAPES and node.output in self.returned:
+                self.returned.add(node.input(0))
         self.launches: list[Launch] = []
         self.nodes: Sequence[Node] = graph.nodes[-1:]
         """What the kernels being added stand for."""

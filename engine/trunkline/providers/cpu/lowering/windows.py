@@ -14,7 +14,7 @@ from trunkline.passes.fusion import Group
 from trunkline.providers.cpu.kernels.depthwise import MOST_TAPS_IN_A_ROW, depthwise
 from trunkline.providers.cpu.kernels.product import product
 from trunkline.providers.cpu.lowering.bfloat16 import operands
-from trunkline.providers.cpu.lowering.matmul import is_floating
+from trunkline.providers.cpu.lowering.matmul import is_floating, stagger
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
 from trunkline.providers.cpu.lowering.winograd import lower_winograd, suits_winograd
 from trunkline.providers.lowering import Frame, channels_last, has_known_window, padded
@@ -84,6 +84,7 @@ def lower_conv(low: CpuLowering, group: Group) -> None:
     assert node
     window, groups, rank = window_of(node), node.attrs["group"], node.output.rank
     x, weights = low.view(node.input(0)), low.view(node.input(1))
+    stagger(low, group.output, channels_last(rank))
     out = low.new_framed(group.output, channels_last(rank))
     if _pads_itself(node):
         x = x if x.strides[1] == 1 else low.dense(x, channels_last(rank))

@@ -113,7 +113,8 @@ def common_shape(first: Shape, second: Shape | None) -> Shape | None:
 def _labels(declared: OutputConfig, folder: Path, files: Files) -> tuple[str, ...]:
     if not declared.labels_file:
         return declared.labels
-    return tuple(read_text(files.require(folder, declared.labels_file)).rstrip("\n").split("\n"))
+    text = read_text(files.require(folder, declared.labels_file)).rstrip()
+    return tuple(line.strip() for line in text.split("\n")) if text else ()
 
 
 def has_batch_axis(specs: Iterable[TensorSpec], config: ModelConfig) -> bool:

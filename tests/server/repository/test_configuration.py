@@ -49,7 +49,7 @@ def as_windows_saves_it(text):
 def test_both_dialects_give_the_same_settings(serve, saved):
     files = {"m/config.pbtxt": saved(PBTXT), "t/model.toml": saved(TOML)}
     for name in "mt":
-        files |= {f"{name}/1/model.onnx": scaler(2), f"{name}/labels.txt": saved("a\nb c\n\nd\n")}
+        files |= {f"{name}/1/model.onnx": scaler(2), f"{name}/labels.txt": saved("a \nb c\n\nd\n \n")}
     served = serve(files)
     model = served.repository.get("m")
     assert model.config == served.repository.get("t").config

@@ -124,6 +124,26 @@ def test_fractions_of_every_length():
     assert decode(body).ravel().tolist() == list(map(float, texts))
 
 
+@pytest.mark.parametrize("separator", [",", ", "])
+def test_plain_decimals_of_every_length_on_either_side_of_the_point(separator):
+    rng = random.Random(5)
+
+    def digits(count):
+        return "".join(rng.choices("00999123456789", k=count))
+
+    def whole(count):
+        return rng.choice(["", "-"]) + (digits(1) if count == 1 else str(rng.randrange(1, 10)) + digits(count - 1))
+
+    def read(datatype, texts):
+        return decode(body_of(datatype, f"[{PADDING}{separator.join(texts)}]", len(texts))).tolist()
+
+    floats = [f"{whole(before)}.{digits(after)}" for before in range(1, 36) for after in range(1, 36) for _ in range(4)]
+    floats += [f"0.{'0' * zeros}{digits(count)}" for zeros in range(24) for count in range(1, 24)]
+    integers = [whole(count) for count in range(1, 19) for _ in range(50)]
+    assert read("FP64", floats + integers) == list(map(float, floats + integers))
+    assert read("INT64", integers) == list(map(int, integers))
+
+
 def damage(rng, text, alphabet):
     text = bytearray(text)
     for _ in range(rng.randrange(3)):
@@ -138,6 +158,7 @@ def count_leaves(value):
 
 SAMPLES = [b"[[1, -2.5e+3], [0.125,true], []]", b"[null,\r\n NaN, -Infinity,0]", b"[12345678,1234567812345678.0]"]
 SAMPLES += [b"[1.0,2.00000000,-3.0000000000000000,4.000000000000000001e1,5.0000000000000000000,0,0,0,0]"]
+SAMPLES += [b"[" + b"10,-2.0,0, 300.00,4," * 6 + b"0]"]  # long enough to be read as vectors
 ALPHABET = b'0123456789.,,[]]-+eE \n"}:/\0\xb0\xff'
 
 
@@ -199,10 +220,10 @@ def test_the_kernel_stays_inside_its_text_and_its_output(bounds):
     rng, page, room = random.Random(3), guarded_page(), guarded_page().view(np.int64)
     outcomes = set()
     for _ in range(5000):
-        data = damage(rng, rng.choice([*SAMPLES, b"[" * 40]), ALPHABET)[: rng.randrange(8, 70)]
+        data = damage(rng, rng.choice([*SAMPLES, b"[" * 40]), ALPHABET)[: rng.randrange(8, 130)]
         text = page[: len(data)] if rng.random() < 0.2 else page[-len(data) :]
         text[:] = np.frombuffer(data, np.uint8)
-        reading = read_numbers(text, room[len(room) - rng.randrange(4) :], bounds)
+        reading = read_numbers(text, room[len(room) - rng.choice([0, 1, 3, 15, 40]) :], bounds)
         assert reading.position <= len(data)
         outcomes.add(reading.outcome)
     assert outcomes == set(Outcome)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import logging
+import random
 import threading
 import time
 import weakref
@@ -357,6 +358,35 @@ async def test_a_quick_request_waits_for_more_urgent_work(monkeypatch):
     assert not lane.session.feeds
     urgent.released.set()
     await asyncio.gather(*answers)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@on_loop
+async def test_any_mix_of_requests_is_answered_rightly_and_leaves_nothing_held(seed):
+    rng = random.Random(seed)
+    scheduler, quick = serve(Scripted(Batching(True, predictable=True)), max_queued_bytes=100_000)
+    lanes = [quick, quick, scheduler.register("other", "1", Scripted(), QueuePolicy(max_batch_rows=2))]
+    answers = {}
+    for _ in range(400):
+        values = [rng.choice([-1, *range(30)]) for _ in range(rng.choice([1, 1, 5]))]
+        options = {"priority": rng.choice([0, 0, 0, 1]), "timeout": rng.choice([0, 0, 1e-4, 30])}
+        answers[scheduler.submit(rng.choice(lanes), rows(*values), ["sum"], **options)] = values
+        if rng.random() < 0.1:
+            rng.choice(list(answers)[-5:]).cancel()
+        if rng.random() < 0.3:
+            await asyncio.sleep(rng.choice([0, 0, 0.001]))
+    outcomes = await asyncio.gather(*answers, return_exceptions=True)
+    for values, outcome in zip(answers.values(), outcomes):
+        if isinstance(outcome, list):
+            assert outcome[0].tolist() == values
+        elif not isinstance(outcome, asyncio.CancelledError | DeadlineExceeded | Overloaded):
+            assert isinstance(outcome, InvalidRequest) and -1 in values
+    models = scheduler.metrics.models()
+    assert sum(stats.successes for stats in models) == sum(isinstance(outcome, list) for outcome in outcomes)
+    assert sum(stats.successes + sum(stats.failures.values()) for stats in models) == len(answers)
+    await scheduler.close()
+    assert not any(level.queued for stats in models for level in stats.levels.values())
+    assert scheduler._admission.held_bytes == 0
 
 
 @pytest.mark.parametrize("cancelled", [False, True])

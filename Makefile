@@ -41,7 +41,7 @@ test-production: $(INSTALLED)-test ## Run the slow tests that use a browser or a
 	$(BIN)/python -m pytest tests/production -m slow -k 'not test_image and not test_ray' $(ARGS)
 
 test-slow: $(INSTALLED)-test $(INSTALLED)-bench ## Run the tests that download models or install packages
-	$(INSTALL_PROJECT) '.[ray]'
+	$(INSTALL_PROJECT) '.[gcs,ray]'
 	$(BIN)/python -m pytest -m 'slow and not gpu' $(ARGS)
 
 test-gpu: $(INSTALLED)-test $(INSTALLED)-bench $(INSTALLED)-cuda ## Run the tests and the benchmark that need an NVIDIA GPU

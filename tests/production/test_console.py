@@ -133,3 +133,11 @@ def test_a_page_from_another_origin_cannot_drive_the_server(page, server, tmp_pa
     page.goto(server.url.replace("127.0.0.1", "rebound.example"))
     expect(page.get_by_role("alert")).to_contain_text("--allowed-hosts")
     assert page.evaluate("fetch('/v2/repository/index', {method: 'POST'}).then(reply => reply.status)") == 403
+
+
+def test_the_api_docs_work_with_no_other_host(page, server):
+    page.goto(f"{server.url}/docs")
+    page.locator('[data-path="/v2/models/ids/infer"]').click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text('"model_name": "ids"')

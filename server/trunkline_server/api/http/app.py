@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from trunkline.version import __version__
@@ -25,7 +26,7 @@ _REPOSITORY = ("/v2/repository", "/v2/repository/{repository}")
 
 
 def create_app(core: Core) -> FastAPI:
-    app = FastAPI(
+    app = FastAPIOffline(  # FastAPI's own /docs page takes its scripts from a CDN
         title="Trunkline",
         version=__version__,
         summary="The Open Inference Protocol v2, with Triton's extensions.",

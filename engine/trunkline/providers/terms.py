@@ -1,7 +1,7 @@
 """Fused expressions: what one element of a kernel's result is, in terms of elements of its operands."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,12 @@ class Term:
             for arg in self.args:
                 yield from arg._walk(seen)
             yield self
+
+    def with_leaves(self, replacement: Callable[["Term"], "Term"]) -> "Term":
+        new: dict[Term, Term] = {}
+        for term in self.walk():
+            new[term] = replace(term, args=tuple(new[arg] for arg in term.args)) if term.args else replacement(term)
+        return new[self]
 
     @property
     def loads(self) -> dict["Term", View]:

@@ -43,6 +43,24 @@ def product_of_inputs(net, left, right):
     return net.MatMul(net.input("a", declared[0]), net.input("b", declared[1])), feeds
 
 
+@case(((1, 9), (9, "n")), (("n", 45), (45, 1)), ((2, 1, 33), (2, 33, "n")), (("n", 2, 40), (40,)), ((7,), ("n", 7, 5)))
+def matrix_by_vector(net, left, right):
+    def feed(n):
+        return {name: net.random(*(n if size == "n" else size for size in shape)) for name, shape in shapes.items()}
+
+    shapes = {"a": left, "b": right}
+    y = net.MatMul(*(net.input(name, shape) for name, shape in shapes.items()))
+    return net.Mul(net.Sigmoid(y), net.Add(y, net.input("c", []))), [
+        feed(n) | {"c": net.random(1).reshape(())} for n in (1, 37)
+    ]
+
+
+@case((19,), ("k",))
+def product_with_transposed_input(net, depth):
+    y = net.MatMul(net.input("a", ["m", depth]), net.Transpose(net.input("b", ["n", depth])))
+    return y, [{"a": net.random(m, 19), "b": net.random(n, 19)} for m, n in ((1, 1), (3, 41))]
+
+
 @case()
 def transposed_product_with_strided_epilogue(net):
     product = net.MatMul(net.Transpose(net.input("x", [9, "n"])), net.random(9, 20))
@@ -62,6 +80,7 @@ def double_product(net):
     (37, 37, (3, 3), {"group": 37, "pads": (1, 1, 1, 1)}),
     (6, 6, (5, 5), {"group": 6, "strides": (2, 2), "auto_pad": "SAME_UPPER"}),
     (9, 9, (2, 3), {"group": 9, "dilations": (3, 2), "strides": (1, 3), "pads": (0, 4, 5, 0)}),
+    (5, 15, (3, 3), {"group": 5, "pads": (1, 1, 1, 1)}),
     (11, 11, (15,), {"group": 11, "pads": (14, 0)}),
     (3, 3, (2, 2, 3), {"group": 3, "pads": (1, 0, 1, 0, 0, 1)}),
     (19, 21, (3, 3), {"pads": (1, 1, 1, 1)}),

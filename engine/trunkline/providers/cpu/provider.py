@@ -17,8 +17,8 @@ from trunkline.passes.rewrite import rewrite
 from trunkline.providers import Provider, Step
 from trunkline.providers.cpu.jit import BOOL, current_target
 from trunkline.providers.cpu.kernels.elements import FLOATING
+from trunkline.providers.cpu.lowering.convolution import wanted_frames
 from trunkline.providers.cpu.lowering.registry import NATIVE, CpuLowering
-from trunkline.providers.cpu.lowering.windows import wanted_frames
 from trunkline.providers.cpu.segment import Segment
 from trunkline.providers.lowering import can_lower, view_rule
 from trunkline.providers.strided import Buffer

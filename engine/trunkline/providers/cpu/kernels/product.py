@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeAlias
 
 from trunkline.graph.dims import product as size_of
-from trunkline.providers.cpu.jit import I32, I64, U8, Pointer, Val
+from trunkline.providers.cpu.jit import F32, I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
@@ -25,6 +25,7 @@ from trunkline.providers.cpu.kernels.register_tile import (
     types_for,
 )
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
+from trunkline.providers.cpu.kernels.transpose import columns_from_rows
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
@@ -155,6 +156,13 @@ def pack(k: Kernel, b: View, panels: View) -> None:
     with k.grid(*k.share(k.tile, each, total), [k.size(size) for size in grid]) as (position, (*batch, panel)):
         start = source + k.dot(batch, [k.stride(stride) for stride in b.strides[:-2]])
         first_column = panel * int(width)
+        if b.dtype == F32 and b.strides[-2] == 1:
+            count, lines = (
+                (k.size(columns) - first_column).at_most(int(width)),
+                target + position * k.size(depth * width),
+            )
+            columns_from_rows(k, start + first_column * step, b.strides[-1], count, depth, lines, int(width))
+            return
         with k.loop(0, k.size(depth)) as d:
             line, row = target + (position * k.size(depth) + d) * int(width), start + d * k.stride(b.strides[-2])
             line.store(k.const(0.0, b.dtype, int(width)))

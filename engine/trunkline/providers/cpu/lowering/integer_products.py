@@ -19,15 +19,11 @@ from trunkline.providers.cpu.kernels.integer_tile import (
 from trunkline.providers.cpu.kernels.overflow import LIMIT_WORDS, QUAD, limits
 from trunkline.providers.cpu.kernels.register_tile import panel_width
 from trunkline.providers.cpu.kernels.unfold import unfold
+from trunkline.providers.cpu.lowering.convolution import by_group, filters_by_group
 from trunkline.providers.cpu.lowering.packing import panels_of, unpacked
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
-from trunkline.providers.cpu.lowering.windows import (
-    by_group,
-    channels_last,
-    filters_by_group,
-    has_known_window,
-    windows,
-)
+from trunkline.providers.cpu.lowering.windows import windows
+from trunkline.providers.lowering import channels_last, has_known_window
 from trunkline.providers.strided import Buffer, View, merged
 from trunkline.providers.terms import Term, expression
 from trunkline.weights import allocate, derive, intern

@@ -14,10 +14,10 @@ from trunkline.ops.conv import transposed_window_of
 from trunkline.ops.windows import Window
 from trunkline.passes.fusion import Group
 from trunkline.providers.cpu.kernels.product import product
+from trunkline.providers.cpu.lowering.convolution import by_group, filters_by_group
 from trunkline.providers.cpu.lowering.matmul import is_floating
 from trunkline.providers.cpu.lowering.packing import packed
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
-from trunkline.providers.cpu.lowering.windows import by_group, filters_by_group
 from trunkline.providers.lowering import channels_last, padded
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression

@@ -10,13 +10,18 @@ from dataclasses import dataclass, field
 
 from trunkline.graph import Dim, Graph, Node, Value
 from trunkline.ops.reductions import reduced_axes
+from trunkline.ops.tables import LOOKUP
 
 TRANSCENDENTAL = frozenset(
     "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 Log Log1p Pow Sigmoid Sin Sinh Tan Tanh".split()  # noqa: SIM905
 )
-ELEMENTWISE = TRANSCENDENTAL | frozenset(
-    "Abs Add And Cast Ceil Div Equal Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Max Min Mul "  # noqa: SIM905
-    "Neg Not Or Round Sign Sqrt Sub Where Xor".split()
+ELEMENTWISE = (
+    TRANSCENDENTAL
+    | frozenset(
+        "Abs Add And Cast Ceil Div Equal Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Max Min Mul "  # noqa: SIM905
+        "Neg Not Or Round Sign Sqrt Sub Where Xor".split()
+    )
+    | {LOOKUP}
 )
 REDUCTIONS = frozenset({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"})
 """In a group they keep their axes, which `primitives` sees to."""

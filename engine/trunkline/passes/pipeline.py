@@ -11,7 +11,7 @@ from trunkline.graph import OPAQUE, UNKNOWN, Dim, Graph, Type
 from trunkline.graph.facts import Facts
 from trunkline.graph.model import Port
 from trunkline.ops.builder import Builder
-from trunkline.passes import algebra, assignments, attention, distances, indices, qdq, views
+from trunkline.passes import algebra, assignments, attention, distances, indices, qdq, tables, views
 from trunkline.passes.categories import merge_string_searches
 from trunkline.passes.dead_rows import remove_dead_rows
 from trunkline.passes.lone_query import move_projections
@@ -82,7 +82,9 @@ def fuse(
 ) -> Specialised:
     """Replaces patterns whose algorithm changes when they are seen whole. Without `quantised`, QDQ stays in floats."""
     graph, known = specialised.graph, specialised.facts
-    builder = Builder(known, attention.RULES + (qdq.RULES if quantised else Rules()) + _SIMPLIFY, unfolded=_FOLDED_LAST)
+    builder = Builder(
+        known, attention.RULES + (qdq.RULES + tables.RULES if quantised else Rules()) + _SIMPLIFY, unfolded=_FOLDED_LAST
+    )
     if optimise:
         graph = rewrite(graph, builder)
         with known.in_force():

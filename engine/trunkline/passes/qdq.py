@@ -61,6 +61,30 @@ def move_before_dequantizing(g: Builder, node: Node) -> Value | None:
     return same_op(g, source, [same_op(g, node, [source.input(0), *node.inputs[1:]]), *source.inputs[1:]])
 
 
+@RULES.on("Resize")
+def repeat_before_dequantizing(g: Builder, node: Node) -> Value | None:
+    only_moves = node.attrs["mode"] == "nearest" and "crop" not in node.attrs["coordinate_transformation_mode"]
+    return move_before_dequantizing(g, node) if only_moves else None
+
+
+@RULES.on("Pad")
+def pad_before_dequantizing(g: Builder, node: Node) -> Value | None:
+    source, fill = _dequantization(node.input(0)), node.optional(2)
+    if not source or not _lone_scale(source) or _zero_point(source) is None or (fill and scalar_of(fill) != 0):
+        return None
+    levels = same_op(g, node, [source.input(0), node.input(1), source.optional(2), node.optional(3)])
+    return same_op(g, source, [levels, *source.inputs[1:]])
+
+
+@RULES.on("QuantizeLinear")
+def quantize_before_joining(g: Builder, node: Node) -> Value | None:
+    """A quarter of the bytes are then copied, and most parts need no trip through floats."""
+    joined = node.input(0).made_by("Concat")
+    if not joined or not g.used_once(node.input(0)) or not is_plain_quantization(node) or not _lone_scale(node):
+        return None
+    return same_op(g, joined, [same_op(g, node, [part, *node.inputs[1:]]) for part in joined.operands])
+
+
 @RULES.on("QuantizeLinear")
 def round_trip(g: Builder, node: Node) -> Value | None:
     source = _dequantization(node.input(0))

@@ -16,7 +16,8 @@ from trunkline.providers.strided import View
 class Term:
     """`op` is an ONNX operator, `Load` (of `view`), `Number`, `Size` (a `Dim` as `dtype`) or `Anchor`.
 
-    `Anchor` is the element that the product or convolution before an epilogue has just made.
+    `Anchor` is the element that the product or convolution before an epilogue has just made. A `Lookup` has its
+    table as `number`.
     """
 
     op: str
@@ -83,7 +84,7 @@ def expression(group: Group, view_of: Callable[[Value], View], anchor: Term | No
             count = product(group.domain[axis] for axis in group.reduced or ())
             terms[node.output] = mean(Term.of("ReduceSum", *args), count)
         else:
-            terms[node.output] = Term(node.op, node.output.dtype, args)
+            terms[node.output] = Term(node.op, node.output.dtype, args, number=node.attrs.get("table"))
     return terms[group.output]
 
 

@@ -330,3 +330,10 @@ def pool_along_rows(net, op, stride, pad):
     x = net.input("x", ["n", 3, "h", 75])
     pooled = getattr(net, op)(x, kernel_shape=(3, 3), strides=(stride, stride), pads=(pad,) * 4)
     return pooled, [{"x": net.random(2, 3, 6, 75)}]
+
+
+@case(("u1", "n"), ("i1", 45))
+def activation_by_table(net, dtype, width):
+    x = net.DequantizeLinear(net.input("x", ["m", width], dtype), 0.03, np.array(100, dtype))
+    y = net.QuantizeLinear(net.Sin(x), 0.008, np.array(99, dtype))
+    return y, [{"x": np.arange(45 * 7).astype(dtype).reshape(7, 45)}]

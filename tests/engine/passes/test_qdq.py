@@ -112,3 +112,34 @@ def test_rows_that_nobody_reads_are_skipped_unless_they_feed_a_scale(dynamic):
         if node.output.rank == 3
     }
     assert (rows["Tanh"], rows["MatMulInteger"]) == (6 if dynamic else 1, 1)
+
+
+def swish(net, x, zero):
+    return rounded(net, net.Mul(x, rounded(net, net.Sigmoid(x), 1 / 256, np.uint8(0))), 0.03, zero)
+
+
+@pytest.mark.parametrize("zero", [np.uint8(120), np.int8(-9)])
+def test_a_quantised_activation_becomes_one_table(zero):
+    net = Net()
+    x = rounded(net, net.input("x", ["n"]), 0.02, zero)
+    y = swish(net, rounded(net, net.Add(x, rounded(net, 0.3)), 0.04), zero)
+    assert planned(net, y, (9001,))[0] == ["QuantizeLinear", "Lookup", "DequantizeLinear"]
+
+
+@pytest.mark.parametrize(
+    "other", [lambda net: net.random(50), lambda net: rounded(net, net.Neg("x")), lambda net: np.ones((1, 1), "f4")]
+)
+def test_a_second_operand_that_is_not_one_number_has_no_table(other):
+    net = Net()
+    y = rounded(net, net.Tanh(net.Add(rounded(net, net.input("x", [50])), other(net))), 0.01)
+    assert "Lookup" not in planned(net, y, (50,), step=0.01)[0]
+
+
+@pytest.mark.parametrize(("fill", "mode", "in_floats"), [(0.0, "nearest", []), (0.5, "linear", ["Pad", "Resize"])])
+def test_padding_repeating_and_joining_stay_in_8_bits_where_they_only_move_values(fill, mode, in_floats):
+    net = Net()
+    x = rounded(net, net.input("x", [1, 2, 4, 4]))
+    parts = net.Pad(x, [0, 0, 1, 3, 0, 0, 3, 1], fill), net.Resize(x, "", np.float32([1, 1, 2, 2]), mode=mode)
+    _, session = planned(net, rounded(net, net.Concat(*parts, axis=1)), (1, 2, 4, 4), step=0.05)
+    moves = [node for node in plans_of(session)[0].specialised.graph.nodes if node.op in ("Pad", "Resize", "Concat")]
+    assert [node.op for node in moves if node.output.dtype != np.uint8] == in_floats

@@ -57,7 +57,7 @@ class _Outline:
             return position, buffer.nbytes, buffer.weight is None, item.dtype, item.shape, item.strides, item.offset
         if isinstance(item, tuple | list | range | set | frozenset):
             return type(item), *map(self.of, item)
-        if item is None or isinstance(item, int | float | str | np.generic):
+        if item is None or isinstance(item, int | float | str | bytes | np.generic):
             return repr(item)  # `==` would not tell 0.0 from -0.0, or 1 from True
         if isinstance(item, np.dtype | Expr) or (isinstance(item, FunctionType) and not item.__closure__):
             return item

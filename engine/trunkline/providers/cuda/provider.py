@@ -11,6 +11,7 @@ from trunkline.graph import Graph, Node, Value
 from trunkline.graph.facts import Facts
 from trunkline.ops.builder import Builder
 from trunkline.ops.reductions import reduced_axes
+from trunkline.ops.tables import LOOKUP
 from trunkline.passes import primitives
 from trunkline.passes.fusion import ELEMENTWISE, REDUCTIONS, Group, groups
 from trunkline.passes.rewrite import rewrite
@@ -114,4 +115,8 @@ def _fuses(node: Node) -> bool:
     if kind in REDUCTIONS:
         reduced_axes(node)
         return is_float(dtype) or (dtype != BOOL and kind != "ReduceMean")
-    return is_float(dtype) if kind in (*FLOATING, "Div", "IsInf", "Softmax", "LogSoftmax") else kind in ELEMENTWISE
+    return (
+        is_float(dtype)
+        if kind in (*FLOATING, "Div", "IsInf", "Softmax", "LogSoftmax")
+        else kind in ELEMENTWISE - {LOOKUP}
+    )

@@ -43,6 +43,15 @@ def pair_sums(target: Target, a: Val, b: Val) -> Val:
     return products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))
 
 
+def has_byte_shuffles(target: Target) -> bool:
+    return target.has("avx2")
+
+
+def shuffled_bytes(row: Val, places: Val) -> Val:
+    """For each of 32 signed bytes, what its low four bits pick from the 16 of `row`; or 0, if it is negative."""
+    return _call("x86.avx2.pshuf.b", U8, row.shuffle([*range(16)] * 2), places)
+
+
 def nearest_integer(target: Target, x: Val) -> Val:
     """As int32, with ties to even, for any number of lanes. x86 does it in one instruction, which LLVM overlooks."""
     if not target.is_x86 or x.dtype != F32:

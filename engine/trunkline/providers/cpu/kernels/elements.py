@@ -4,12 +4,15 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
 
+import numpy as np
+
 from trunkline.passes.fusion import TRANSCENDENTAL
 from trunkline.providers.cpu.jit import F32, I32, Val, bfloat16
 from trunkline.providers.cpu.jit.integers import nearest_integer
 from trunkline.providers.cpu.jit.library import from_library
 from trunkline.providers.cpu.kernel import Kernel
 from trunkline.providers.cpu.kernels import functions
+from trunkline.providers.cpu.kernels.tables import looked_up
 from trunkline.providers.terms import Term
 
 
@@ -49,6 +52,7 @@ _OF_FLOAT64: dict[str, Callable[..., Val]] = {
     "Sigmoid": lambda x: 1.0 / (functions.wide_exp(-x) + 1.0),
     "Tanh": functions.wide_tanh,
 }
+LONG_FUNCTIONS = TRANSCENDENTAL | {"Lookup"}
 _LEAST_NORMAL_LOG = -87.3
 
 FLOATING: dict[str, Callable[..., Val]] = {
@@ -100,6 +104,8 @@ def evaluate(k: Kernel, result: Term, known: Mapping[Term, Val]) -> dict[Term, V
             values[term] = functions.erf(factors[0] * factors[1])
         elif term.op == "Exp" and term.dtype == F32 and _is_below_peak(term.args[0]):
             values[term] = functions.exp_of_nonpositive(args[0], _LEAST_NORMAL_LOG)
+        elif term.op == "Lookup":
+            values[term] = looked_up(k, np.frombuffer(term.number, np.uint8), args[0]).to(term.dtype)
         elif term.op == "Cast":
             values[term] = args[0].to(term.dtype)
         else:
@@ -120,7 +126,7 @@ def _is_below_peak(term: Term) -> bool:
 
 def cost(result: Term) -> int:
     """About the cycles for one vector."""
-    return sum(8 if term.op in TRANSCENDENTAL else 2 if term.op == "Load" else 1 for term in result.walk())
+    return sum(8 if term.op in LONG_FUNCTIONS else 2 if term.op == "Load" else 1 for term in result.walk())
 
 
 def fold(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:

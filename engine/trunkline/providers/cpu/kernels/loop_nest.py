@@ -10,10 +10,9 @@ from functools import partial
 import numpy as np
 
 from trunkline.graph.dims import product
-from trunkline.passes.fusion import TRANSCENDENTAL
 from trunkline.providers.cpu.jit import Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
-from trunkline.providers.cpu.kernels.elements import OPERATIONS, cost, evaluate, fold
+from trunkline.providers.cpu.kernels.elements import LONG_FUNCTIONS, OPERATIONS, cost, evaluate, fold
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
@@ -36,7 +35,7 @@ def loop_nest(k: Kernel, result: Term, out: View, reduced: Collection[int] = ())
     if not along_rows and len(kept) > 1 and _shorter(kept[-1], 4) and not _shorter(kept[-2], 4):
         kept[-2:] = kept[-1], kept[-2]
     across = kept.pop() if kept and not along_rows else Axis(1, (0,) * len(views))
-    widest = k.target.lanes * (_CHAINS if along or any(term.op in TRANSCENDENTAL for term in result.walk()) else 1)
+    widest = k.target.lanes * (_CHAINS if along or any(term.op in LONG_FUNCTIONS for term in result.walk()) else 1)
 
     row_cost = cost(result) * product(axis.size for axis in along)
     outer = product(axis.size for axis in kept)
@@ -84,7 +83,7 @@ class _Row:
         # The last reduction may leave one costly value in the output, for the final pass to read back.
         reductions = [term for term in result.walk() if term.op in _COMBINE]
         shared = list(reductions[-1].args[0].walk(reductions)) if reductions and self.fills_row else []
-        costly = [term for term in shared if term.op in TRANSCENDENTAL and term in self.varying]
+        costly = [term for term in shared if term.op in LONG_FUNCTIONS and term in self.varying]
         self.kept = {reductions[-1]: costly[-1]} if costly and costly[-1].dtype == result.dtype else {}
 
     def compute(self, pointers: Pointers, lanes: int) -> None:

@@ -19,8 +19,8 @@ from trunkline.providers.cpu.kernels.epilogue import Epilogue
 from trunkline.providers.strided import View
 from trunkline.providers.terms import Term
 
-MOST_TAPS_IN_A_ROW = 64
-"""They are written out one by one."""
+LONGEST_SIDE = 64
+"""Of a window, whose rows are written out tap by tap."""
 
 _STRIP_LENGTHS = (8, 7, 6, 5, 4)
 
@@ -45,7 +45,7 @@ def depthwise(k: Kernel, x: View, weights: View, window: Window, result: Term, o
         places = [(first + each).at_most(k.size(out.shape[3]) - 1) for each in reversed(range(length))]
         starts = [{view: pixel_in[view](image, y, place) for view in finish.views} for place in places]
         # The next strip's outputs, and its inputs that no earlier row has read, arrive a little with each channel.
-        fresh = range(max(height - window.strides[0], 0), height)
+        fresh = range(max(height - window.strides[0], 0), height) if max(window.strides) <= 2 else ()
         upcoming = [(k.at(table[row * len(columns) + middle], x.dtype), length * window.strides[1]) for row in fresh]
         for channel, width in k.spans(0, k.size(channels), channels, lanes):
             sums = [k.variable(0.0, x.dtype, width) for _ in reads]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeAlias
 
 from trunkline.graph.dims import product as size_of
-from trunkline.providers.cpu.jit import F32, I32, I64, U8, Pointer, Val
+from trunkline.providers.cpu.jit import I32, I64, U8, Pointer, Val
 from trunkline.providers.cpu.kernel import Kernel, blocks
 from trunkline.providers.cpu.kernels.epilogue import Epilogue, Finished
 from trunkline.providers.cpu.kernels.few_rows import with_paired_panels
@@ -25,7 +25,6 @@ from trunkline.providers.cpu.kernels.register_tile import (
     types_for,
 )
 from trunkline.providers.cpu.kernels.shallow import shallow_tiles, suits_shallow
-from trunkline.providers.cpu.kernels.transpose import columns_from_rows
 from trunkline.providers.strided import Axis, View, merged
 from trunkline.providers.terms import Term
 
@@ -118,8 +117,8 @@ def _offsets(k: Kernel, axes: Sequence[Axis], start: Val, stop: Val, table: Poin
     """Fills `table` for these positions in a grid, a line at a time."""
     *outer, inner = axes or [Axis(1, (0,))]
     strides, length, step = [k.size(axis.strides[0]) for axis in outer], k.size(inner.size), k.size(inner.strides[0])
-    lines = (start // length, (stop + length - 1) // length) if outer else (0, 1)
-    with k.grid(*lines, [k.size(axis.size) for axis in outer]) as (line, coordinates):
+    first_line, last_line = (start // length, (stop + length - 1) // length) if outer else (k.const(0), k.const(1))
+    with k.grid(first_line, last_line, [k.size(axis.size) for axis in outer]) as (line, coordinates):
         first, origin = line * length, k.dot(coordinates, strides)
         with k.loop(first.at_least(start), (first + length).at_most(stop)) as position:
             table[position - start] = origin + (position - first) * step
@@ -145,28 +144,3 @@ def _tiling(
         row_block = -(-rows // next(even, fewest))
     panel_block = -(-panels // -(-panels // max(per_tile // min(row_block, rows), 1)))
     return row_block, -(-rows // row_block), panel_block, -(-panels // panel_block)
-
-
-def pack(k: Kernel, b: View, panels: View) -> None:
-    """Packs a right operand [batch..., depth, column] that is only known at run time."""
-    *grid, depth, width = panels.shape
-    columns, total = b.shape[-1], size_of(grid)
-    each, k.tiles = k.tiling(blocks, 2, total, depth * width // 2)
-    source, target, step = k.pointer(b), k.pointer(panels), k.stride(b.strides[-1])
-    with k.grid(*k.share(k.tile, each, total), [k.size(size) for size in grid]) as (position, (*batch, panel)):
-        start = source + k.dot(batch, [k.stride(stride) for stride in b.strides[:-2]])
-        first_column = panel * int(width)
-        if b.dtype == F32 and b.strides[-2] == 1:
-            count, lines = (
-                (k.size(columns) - first_column).at_most(int(width)),
-                target + position * k.size(depth * width),
-            )
-            columns_from_rows(k, start + first_column * step, b.strides[-1], count, depth, lines, int(width))
-            return
-        with k.loop(0, k.size(depth)) as d:
-            line, row = target + (position * k.size(depth) + d) * int(width), start + d * k.stride(b.strides[-2])
-            line.store(k.const(0.0, b.dtype, int(width)))
-            for column, lanes in k.spans(
-                first_column, (first_column + int(width)).at_most(k.size(columns)), columns, int(width)
-            ):
-                line[column - first_column] = (row + column * step).load(lanes, step).splat(lanes)

@@ -6,7 +6,7 @@ from trunkline.graph import Graph, Node, Value
 from trunkline.graph.dims import symbols_in
 from trunkline.ops.windows import Window, window_of
 from trunkline.passes.fusion import Group
-from trunkline.providers.cpu.kernels.depthwise import MOST_TAPS_IN_A_ROW, depthwise
+from trunkline.providers.cpu.kernels.depthwise import LONGEST_SIDE, depthwise
 from trunkline.providers.cpu.kernels.product import product
 from trunkline.providers.cpu.lowering.bfloat16 import operands
 from trunkline.providers.cpu.lowering.matmul import is_floating, stagger
@@ -38,7 +38,7 @@ def _by_strips(node: Node) -> bool:
     """Whether it is a depthwise convolution that has its own kernel."""
     if node.kind != "Conv" or not 1 < node.attrs["group"] == node.input(0).shape[1]:
         return False
-    return node.output.rank <= 4 and window_of(node).kernel[-1] <= MOST_TAPS_IN_A_ROW
+    return node.output.rank <= 4 and max(window_of(node).kernel) <= LONGEST_SIDE
 
 
 def _by_winograd(node: Node) -> bool:

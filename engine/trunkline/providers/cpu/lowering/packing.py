@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from trunkline.graph.dims import ceil_div, product, symbols_in
-from trunkline.providers.cpu.kernels.product import pack
+from trunkline.providers.cpu.kernels.pack import pack
 from trunkline.providers.cpu.kernels.register_tile import panel_width
 from trunkline.providers.cpu.lowering.registry import CpuLowering
 from trunkline.providers.strided import Buffer, View

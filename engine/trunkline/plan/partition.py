@@ -67,6 +67,14 @@ def cut(graph: Graph, nodes: Sequence[Node]) -> Graph:
     return Graph(list(inputs), outputs)
 
 
+def split(graph: Graph, later: Sequence[Node]) -> tuple[Graph, Graph]:
+    """Two graphs to run in turn. `later` must hold every node that reads one of its own."""
+    inside = set(later)
+    passed_on = (value for value in graph.outputs if value.node not in inside and not value.weight)
+    between = list(dict.fromkeys([*cut(graph, later).inputs, *passed_on]))
+    return Graph(graph.inputs, between, witnesses=graph.witnesses), Graph(between, graph.outputs)
+
+
 def _not_worth_a_copy(owners: dict[Node, Provider | None], users: dict[Node, list[Node]]) -> set[Node]:
     """Light work that a device claims but the host should keep: on shapes, or beside work that only the host can do."""
     on_device = {node for node, owner in owners.items() if owner and owner.has_own_memory}

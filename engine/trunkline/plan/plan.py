@@ -13,7 +13,7 @@ from trunkline.ops.sizes import SIZES
 from trunkline.passes.pipeline import Specialised
 from trunkline.plan.borders import with_borders
 from trunkline.plan.checks import Check
-from trunkline.plan.partition import cut, partition
+from trunkline.plan.partition import partition, split
 from trunkline.plan.settings import Settings
 from trunkline.plan.steps import LabelStep, LateStep, NumpyStep, ReshapeStep, Runner, SizesStep
 from trunkline.providers import Run, Step
@@ -39,10 +39,7 @@ class Plan:
         graph, known = specialised.graph, specialised.facts
         self.rest: Graph | None = None
         if untyped := [node for node in graph.nodes if not all(value.type.is_known for value in node.operands)]:
-            inside = set(untyped)
-            passed_on = (value for value in graph.outputs if value.node not in inside and not value.weight)
-            self.rest = Graph(list(dict.fromkeys([*cut(graph, untyped).inputs, *passed_on])), graph.outputs)
-            graph = Graph(graph.inputs, self.rest.inputs, witnesses=graph.witnesses)
+            graph, self.rest = split(graph, untyped)
 
         bound: set[str] = set()
         guards = set(known.guards)

@@ -12,7 +12,9 @@ from trunkline.bounded import Bounded
 from trunkline.errors import Fail, InvalidArgument
 from trunkline.forking import no_fork
 from trunkline.graph import Graph
+from trunkline.graph.ir import subgraphs
 from trunkline.passes.pipeline import Pattern, Signature, fuse, specialise
+from trunkline.plan.partition import split
 from trunkline.plan.plan import GuessFailed, Plan
 from trunkline.plan.settings import Settings
 from trunkline.plan.steps import Runner
@@ -20,6 +22,7 @@ from trunkline.providers import Run
 
 _MOST_PLANS = 16
 _MOST_SHAPES = 1024
+_BRANCHES_AT_ONCE = 8
 _ANYTHING = Pattern(None, None)
 
 
@@ -39,8 +42,17 @@ class Choice(NamedTuple):
 
 
 class Program:
-    def __init__(self, graph: Graph, settings: Settings, declared: Signature = (), *, exact: bool = False) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        settings: Settings,
+        declared: Signature = (),
+        *,
+        exact: bool = False,
+        then: "Program | None" = None,
+    ) -> None:
+        """`then` is run on the outputs."""
+        self.graph, self._then = graph, then
         self._settings, self._exact = settings, exact
         self._declared = declared or (_ANYTHING,) * len(graph.inputs)
         self._stages: Bounded[tuple[Signature, bool], _Stage | None] = Bounded(_MOST_PLANS)
@@ -55,10 +67,12 @@ class Program:
         return stage and stage.plan
 
     def plans(self) -> Iterator[Plan]:
-        for stage in list(self._stages.values()):
-            if stage:
-                yield stage.plan
-                yield from stage.rest.plans() if stage.rest else ()
+        programs = [self]
+        for program in programs:
+            for plan, rest in filter(None, list(program._stages.values())):
+                yield plan
+                if rest and rest not in programs:
+                    programs.append(rest)
 
     def run(self, inputs: Sequence[Any], run: Run, choice: Choice | None = None) -> list[Any]:
         """The outputs may be views of inputs or constants: see the plan's `shared_outputs`."""
@@ -137,14 +151,23 @@ class Program:
         )
         plan = Plan(fused, settings, runner_for)
         if plan.rest is None:
-            return _Stage(plan, None)
+            return _Stage(plan, self._then)
         constant_sizes = tuple(
             Pattern(value.dtype, tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape))
             if value.type.is_tensor
             else _ANYTHING
             for value in plan.rest.inputs
         )
-        return _Stage(plan, Program(plan.rest, settings, constant_sizes))
+        return _Stage(plan, _in_instalments(plan.rest, settings, constant_sizes, self._then))
+
+
+def _in_instalments(graph: Graph, settings: Settings, declared: Signature, then: Program | None) -> Program:
+    """Each branch or loop has all that follows it planned again, so a long chain of them is cut into short ones."""
+    breaks = [position for position, node in enumerate(graph.nodes) if subgraphs(node)]
+    for position in reversed(breaks[_BRANCHES_AT_ONCE::_BRANCHES_AT_ONCE]):
+        graph, last = split(graph, graph.nodes[position:])
+        then = Program(last, settings, then=then)
+    return Program(graph, settings, declared, then=then)
 
 
 def _is_tensor(value: Any) -> bool:

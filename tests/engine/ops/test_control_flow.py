@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.engine.support import assert_matches_onnxruntime, assert_same, parse, run
+from tests.engine.support import assert_matches_onnxruntime, assert_same, parse, run, run_onnxruntime
 from trunkline.errors import InvalidArgument
+from trunkline.plan import program
 
 ROWS = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -133,3 +134,31 @@ def test_an_optional_input_may_be_left_out():
     }""")
     assert_matches_onnxruntime(model, {"fallback": ROWS[0]})
     assert_matches_onnxruntime(model, {"given": ROWS[1], "fallback": ROWS[0]})
+
+
+def chain_of_ifs(length):
+    """Each step halves or triples. The first value and a middle one are also read at the end."""
+    step = """
+        s{0} = ReduceMax <keepdims = 0> (x{0})
+        c{0} = Greater (s{0}, one)
+        x{1} = If (c{0}) <
+            then_branch = t () => (float[N] a{0}) {{ a{0} = Div (x{0}, two) }},
+            else_branch = e () => (float[N] b{0}) {{ b{0} = Mul (x{0}, three) }}
+        >"""
+    return parse(f"""g (float[N] x0) => (float[N] y, float[N] x3)
+        <float one = {{1}}, float two = {{2}}, float three = {{3}}> {{
+        {"".join(step.format(number, number + 1) for number in range(length))}
+        y = Sum (x0, x{length // 2}, x{length})
+    }}""")
+
+
+def test_planning_a_chain_of_branches_takes_work_in_proportion_to_its_length(monkeypatch):
+    planned, specialise = [], program.specialise
+    monkeypatch.setattr(
+        program,
+        "specialise",
+        lambda graph, *args, **options: planned.append(len(graph.nodes)) or specialise(graph, *args, **options),
+    )
+    model, feed = chain_of_ifs(60), {"x0": np.float32([0.1, 0.7])}
+    assert_same(run(model, feed), run_onnxruntime(model, feed))
+    assert sum(planned) < 25 * 60

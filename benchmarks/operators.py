@@ -54,6 +54,11 @@ def image(n: int) -> Fed:
     return floats(1, 32, n, n)
 
 
+def boxes(count: int) -> np.ndarray:
+    corners = 100 * np.abs(weights(count, 2))
+    return np.hstack([corners, corners + 5 + 20 * np.abs(weights(count, 2))])
+
+
 Operands = Callable[[int], list[Any]]
 CASES: dict[str, tuple[Operands, dict[str, Any]]] = {}
 
@@ -63,9 +68,9 @@ def add(names: str, operands: Operands, **attrs: Any) -> None:
     CASES.update(dict.fromkeys(names.split(), (operands, attrs)))
 
 
-add("Relu LeakyRelu Sigmoid Tanh Erf Exp Gelu Elu HardSwish Softplus Mish Abs Floor Sin Cos", lambda n: [rows(n)])
+add("Relu LeakyRelu Sigmoid Tanh Erf Exp Gelu Elu HardSwish Softplus Mish Abs Floor Sin Atan", lambda n: [rows(n)])
 add("Softmax LogSoftmax Transpose NonZero Trilu LpNormalization", lambda n: [rows(n)])
-add("Sqrt Log Reciprocal", lambda n: [positive(n)])
+add("Cos Sqrt Log Reciprocal", lambda n: [positive(n)])
 add("Add Mul Div Max Less PRelu", lambda n: [rows(n), rows(n)])
 add("Add/bias LayerNormalization", lambda n: [rows(n), weights(768)])
 add("Pow/square", lambda n: [rows(n), np.float32(2)])
@@ -114,6 +119,17 @@ add("DepthToSpace SpaceToDepth", lambda n: [image(n)], blocksize=2)
 for _mode in ("nearest", "linear", "cubic"):
     add(f"Resize/{_mode}", lambda n: [image(n), None, np.array([1, 1, 2, 2], np.float32)], mode=_mode)
 add("GridSample", lambda n: [image(n), Fed(np.tanh(weights(1, n, n, 2)))])
+add(
+    "NonMaxSuppression",
+    lambda n: [Fed(boxes(30 * n)[None]), floats(1, 20, 30 * n), [100], np.float32([0.5]), np.float32([1.5])],
+)
+add(
+    "RoiAlign",
+    lambda n: [floats(1, 64, 50, 50), Fed(boxes(n) / 8), Fed(np.zeros(n, np.int64))],
+    output_height=7,
+    output_width=7,
+    sampling_ratio=2,
+)
 
 
 def write_model(name: str, size: int, target: Path) -> Feed:

@@ -62,7 +62,7 @@ def move_before_dequantizing(g: Builder, node: Node) -> Value | None:
 
 
 @RULES.on("Resize")
-def repeat_before_dequantizing(g: Builder, node: Node) -> Value | None:
+def repeat_before_dequantizing(g: Builder, node: Node) -> Value | list[Value] | None:
     only_moves = node.attrs["mode"] == "nearest" and "crop" not in node.attrs["coordinate_transformation_mode"]
     return move_before_dequantizing(g, node) if only_moves else None
 

@@ -104,6 +104,15 @@ def test_doubles_are_correctly_rounded(read):
     assert_same(read("FP64", *texts), np.array([float(text) for text in texts]))
 
 
+def test_singles_round_as_the_nearest_double_would_even_beside_a_midpoint(read):
+    rng = np.random.default_rng(0)
+    below = (rng.standard_normal(2000) * 10.0 ** rng.integers(-4, 17, 2000)).astype(np.float32)
+    middles = (below.astype(np.float64) + np.nextafter(below, np.inf)) / 2
+    doubles = (middles.view(np.int64)[:, None] + np.arange(-12, 13)).view(np.float64).ravel().tolist()
+    texts = [f"{Decimal(f'{double:.{digits}e}'):f}" for double in doubles for digits in (15, 18)]
+    assert_same(read("FP32", *texts), np.array([float(text) for text in texts]).astype(np.float32))
+
+
 def test_the_kernel_decides_ordinary_numbers_itself():
     values = np.random.default_rng(0).standard_normal(20_000)
     values[::2] = values[::2].astype(np.float32)

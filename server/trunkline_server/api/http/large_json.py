@@ -33,7 +33,7 @@ class NumberArray:
         bounds = json_values.integer_bounds(dtype) if json_values.is_integral(dtype) else None
         wide_dtype = np.float64 if bounds is None else np.uint64 if dtype == np.uint64 else np.int64
         wide = np.empty(min(count, len(self.text) // 2), wide_dtype)  # a false shape must not claim memory
-        reading = read_numbers(np.frombuffer(self.text, np.uint8), wide, bounds)
+        reading = read_numbers(np.frombuffer(self.text, np.uint8), wide, bounds, singles=dtype == np.float32)
         if reading.outcome == Outcome.TOO_DEEP:
             raise json_values.too_deep(name)
         if reading.outcome == Outcome.MALFORMED:

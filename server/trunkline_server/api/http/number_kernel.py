@@ -47,13 +47,16 @@ class Reading:
     """Indices of the elements that were left to the caller. Each holds its offset in the text, as an integer."""
 
 
-def read_numbers(text: np.ndarray, out: np.ndarray, bounds: tuple[int, int] | None) -> Reading:
-    """Fill `out`, of 8-byte elements, with integers within `bounds`, or with doubles if there are none."""
+def read_numbers(text: np.ndarray, out: np.ndarray, bounds: tuple[int, int] | None, singles: bool = False) -> Reading:
+    """Fill `out`, of 8-byte elements, with integers within `bounds`, or with doubles if there are none.
+
+    With `singles`, a double need not be the nearest, but it rounds to the same float32 as the nearest does.
+    """
     assert text.dtype == U8 and len(text) >= WORD and out.itemsize == 8
     undecided, report = np.empty(len(out), I64), np.zeros(3, I64)
     low, high = bounds or (0, 0)
     addresses = (array.ctypes.data for array in (text, out, undecided, report, _powers_of_ten(), _SMALL_POWERS))
-    outcome = _compiled(integers=bounds is not None)(*addresses, len(text), len(out), -low, high)
+    outcome = _compiled(bounds is not None, singles)(*addresses, len(text), len(out), -low, high)
     position, count, undecided_count = report.tolist()
     return Reading(Outcome(outcome), position, count, undecided[:undecided_count])
 
@@ -63,28 +66,29 @@ _SMALL_POWERS = 10 ** np.arange(20, dtype=U64)
 
 @cache
 def _powers_of_ten() -> np.ndarray:
-    """For each power, its leading 128 bits (rounded down) as two words, and their binary exponent."""
+    """For each power, its leading 128 bits (rounded down) as two words, their binary exponent, and its double."""
     rows = []
     scale = 1400  # makes the least power an integer of over 128 bits
     for power in range(_LEAST_POWER, _MOST_POWER + 1):
         scaled = (10 ** max(power, 0) << scale) // 10 ** max(-power, 0)
         dropped = scaled.bit_length() - 128
-        rows.append((*divmod(scaled >> dropped, 2**64), (dropped - scale) % 2**64))
+        double = int(np.float64(f"1e{power}").view(U64))
+        rows.append((*divmod(scaled >> dropped, 2**64), (dropped - scale) % 2**64, double))
     return np.array(rows, U64)
 
 
 @cache
-def _compiled(integers: bool) -> Callable[..., int]:
+def _compiled(integers: bool, singles: bool) -> Callable[..., int]:
     function = Function(jit.current_target(), 10)
-    _Reader(function, integers).read_array()
+    _Reader(function, integers, singles).read_array()
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_uint64] * 10)(jit.load(function))
 
 
 class _Reader:
     """Writes the function. Its methods emit code; its variables are the function's."""
 
-    def __init__(self, f: Function, integers: bool) -> None:
-        self.f, self.integers = f, integers
+    def __init__(self, f: Function, integers: bool, singles: bool) -> None:
+        self.f, self.integers, self.singles = f, integers, singles
         *addresses, self.length, self.capacity, most_negative, most_positive = f.parameters
         self.text, self.out, self.undecided, self.report, self.powers, self.small_powers = (
             f.at(address, dtype) for address, dtype in zip(addresses, (U8, U64, I64, I64, U64, U64))
@@ -187,7 +191,10 @@ class _Reader:
             following = size + 1 + text[size + 1].equals(ord(" ")).to(I64)
             require(_starts_a_number(text[following]))
             require(self.read_digits_before(text + size, whole, places))
-            self.convert(negative, ~has_point)
+            if self.singles:
+                self.estimate_double(negative)
+            else:
+                self.convert(negative, ~has_point)
             require(self.decided.value)
             self.out[self.count.value] = self.result.value
             self.count.value += 1
@@ -302,11 +309,21 @@ class _Reader:
         self.decided.value &= magnitude <= negative.select(self.most_negative, self.most_positive)
         self.result.value = negative.select(-magnitude, magnitude)
 
+    def row_of(self, power: Val) -> Pointer:
+        return self.powers + (power - _LEAST_POWER) * 4
+
+    def estimate_double(self, negative: Val) -> None:
+        """For a number in the normal range of float32. Three roundings leave it within a few units of the nearest."""
+        bits = (self.digits.value.to(F64) * self.row_of(self.power.value).as_type(F64)[3]).bits_as(U64)
+        self.result.value = bits | negative.to(U64) << 63
+        middle, margin = 1 << 28, 8  # of the 29 bits that a float32 lacks
+        self.decided.value = (bits - (middle - margin)) & 2 * middle - 1 > 2 * margin
+
     def make_double(self) -> None:
         """The nearest double, by Eisel and Lemire's product with a 128-bit power of ten."""
         digits, power = self.digits.value, self.power.value
         tabled = power.at_least(_LEAST_POWER).at_most(_MOST_POWER)
-        row: Pointer = self.powers + (tabled - _LEAST_POWER) * 3
+        row = self.row_of(tabled)
         zeros = self.count_zeros("ctlz", digits | 1)
         normalised = digits << zeros.to(U64)
         high, low = self.multiply(normalised, row[0])

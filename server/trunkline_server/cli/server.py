@@ -10,7 +10,7 @@ from prometheus_client import Gauge
 from trunkline_server import api
 from trunkline_server.cli.process import StartupError, announce
 from trunkline_server.repository import Repository, RepositoryError
-from trunkline_server.repository.memory import fit_tensor_limit
+from trunkline_server.repository.memory import fit_tensor_limit, keep_request_memory
 from trunkline_server.scheduler import Scheduler, SchedulerLimits
 from trunkline_server.settings import ServerSettings, memory_limit
 from trunkline_server.telemetry import Metrics
@@ -61,6 +61,7 @@ class Server:
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
+            keep_request_memory()  # only now, or it would keep what loading freed
         await stopping
         await self.drain()
 

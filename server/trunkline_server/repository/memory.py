@@ -12,6 +12,8 @@ from trunkline_server.settings import memory_limit
 
 _SHARE_FOR_WEIGHTS = 0.7
 _SHARE_FOR_A_TENSOR = 0.2
+_MALLOC_OPTIONS = (("MALLOC_MMAP_THRESHOLD_", -3, 8 << 20), ("MALLOC_TRIM_THRESHOLD_", -1, 32 << 20))
+"""Blocks under the first size come from a heap, which keeps up to the second when they are freed."""
 
 
 def default_budget() -> int:
@@ -31,6 +33,14 @@ def resident_bytes(models: Iterable[ServedModel]) -> int:
         for relative in model.family():
             buffers.update(relative.session.weight_usage())
     return sum(buffers.values())
+
+
+def keep_request_memory() -> None:
+    """Left to itself, glibc returns a large request's buffers to the system, and the next request faults them in."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        for variable, option, nbytes in _MALLOC_OPTIONS:
+            if variable not in os.environ:
+                set_option(option, nbytes)
 
 
 def return_freed_memory() -> None:

@@ -76,12 +76,13 @@ def _attend_to_tokens(g: Builder, node: Node, keys: _Projection, values: _Projec
     queries = by_head(reshape(g, node.input(0), (batch, heads, width)), keys.matrix, (1, 2, 0))
     tokens, bias = reshape(g, keys.tokens, (batch, 1, length, features)), node.optional(3)
     operands = reshape(g, queries, (batch, 1, heads, features)), tokens, tokens, bias
-    mixed = g.op("Attention", *operands, domain=INTERNAL, **node.attrs)
+    mixed = g.op("Attention", *operands, domain=INTERNAL, scale=node.attrs["scale"], zero_nan=False)
     result = by_head(reshape(g, mixed, (batch, heads, features)), values.matrix, (1, 0, 2))
     result = reshape(g, result, node.output.shape)
-    if values.offset is None:
+    if values.offset:
+        result = g.op("Add", result, reshape(g, values.offset, (1, *node.output.shape[1:])))
+    if not node.attrs["zero_nan"]:
         return result
-    result = g.op("Add", result, reshape(g, values.offset, (1, *node.output.shape[1:])))
-    if bias and node.attrs["zero_nan"]:  # with every key masked, the weights sum to 0
-        return g.op("Where", g.op("Greater", g.op("ReduceMax", bias, [3]), -np.inf), result, 0.0)
-    return result
+    # Weights that are set to zero do not sum to 1, so the offset must go too. A NaN weight shows in every feature.
+    first_feature = reshape(g, g.op("Slice", mixed, [0], [1], [3]), (batch, heads, 1, 1))
+    return g.op("Where", g.op("IsNaN", first_feature), 0.0, result)

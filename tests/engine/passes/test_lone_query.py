@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.engine.graphs import assert_compiles_right, session_of
+from tests.engine.graphs import Net, assert_compiles_right, planned_ops, session_of
 from tests.engine.passes.encoders import HEADS, WIDTH, Encoder
 from trunkline.passes import lone_query
 
@@ -48,3 +48,21 @@ def test_values_that_are_needed_anyway_are_used():
 def test_a_mask_that_scales_the_scores_is_left_alone():
     net = Encoder("small_fill")
     assert not attends_to_tokens(assert_compiles_right(net.model(net.token(0)), *net.feeds()))
+
+
+@pytest.mark.parametrize("spoiled", [("mask", -np.inf), ("mask", np.inf), ("mask", np.nan), ("query", np.nan)])
+def test_weights_that_are_set_to_zero_take_none_of_the_offset(spoiled):
+    net = Net()
+    shapes = {"query": (2, HEADS, 1, WIDTH // HEADS), "tokens": (2, 7, WIDTH), "mask": (2, 1, 1, 7)}
+    query, tokens, mask = (net.input(name, shape) for name, shape in shapes.items())
+
+    def heads(order):
+        projected = net.Add(net.MatMul(tokens, net.random(WIDTH, WIDTH, scale=0.3)), net.random(WIDTH))
+        return net.Transpose(net.Reshape(projected, [2, 7, HEADS, -1]), perm=order)
+
+    weights = net.Softmax(net.Add(net.MatMul(query, heads((0, 2, 3, 1))), mask))
+    model = net.model(net.MatMul(net.Where(net.IsNaN(weights), 0.0, weights), heads((0, 2, 1, 3))))
+    feed = {name: net.random(*shape) for name, shape in shapes.items()}
+    feed[spoiled[0]][0] = spoiled[1]
+    session = assert_compiles_right(model, feed)
+    assert "IsNaN" in planned_ops(session)  # which attention takes in, unless the projections have moved

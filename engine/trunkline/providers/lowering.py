@@ -166,7 +166,8 @@ def padded(
     low: Lowering, view: View, before: Sequence[Dim], after: Sequence[Dim], fill: Any, order: Sequence[int]
 ) -> View:
     frame = Frame(tuple(before), tuple(after), tuple(order))
-    whole = inside = low.framed.get((view, frame)) or frame.around(view.dtype, view.shape)
+    # Only one reader gets the margins that the producer left, since another may fill them differently.
+    whole = inside = low.framed.pop((view, frame), None) or frame.around(view.dtype, view.shape)
     for axis, size in enumerate(view.shape):
         if before[axis] != 0 and before[axis] == after[axis]:  # both margins as one view
             margin = inside.sliced(axis, 0, before[axis])

@@ -69,6 +69,13 @@ def transposed_product_with_strided_epilogue(net):
 
 
 @case()
+def staggered_rows_padded_twice(net):
+    """The margins are just those that the product leaves after its rows."""
+    y = net.MatMul(net.input("x", [3, 5, 8]), net.random(8, 256))
+    return net.Sub(*(net.Pad(y, [0, 0, 0, 0, 0, 16], fill) for fill in (1.0, 2.0))), [{"x": net.random(3, 5, 8)}]
+
+
+@case()
 def double_product(net):
     product = net.MatMul(net.input("x", ["n", 7], np.float64), net.random(7, 11).astype(np.float64))
     return product, [{"x": net.random(15, 7).astype(np.float64)}]
@@ -81,6 +88,7 @@ def double_product(net):
     (6, 6, (5, 5), {"group": 6, "strides": (2, 2), "auto_pad": "SAME_UPPER"}),
     (9, 9, (2, 3), {"group": 9, "dilations": (3, 2), "strides": (1, 3), "pads": (0, 4, 5, 0)}),
     (5, 15, (3, 3), {"group": 5, "pads": (1, 1, 1, 1)}),
+    (2, 40, (5,), {"group": 2, "strides": (4,)}),
     (11, 11, (15,), {"group": 11, "pads": (14, 0)}),
     (3, 3, (2, 2, 3), {"group": 3, "pads": (1, 0, 1, 0, 0, 1)}),
     (19, 21, (3, 3), {"pads": (1, 1, 1, 1)}),

@@ -8,9 +8,11 @@ from tests.engine.cpu.fences import assert_keeps_to_its_memory
 from tests.engine.graphs import Net, assert_compiles_right, launches_of, session_of
 from tests.engine.support import assert_same
 from trunkline.errors import InvalidArgument
+from trunkline.ops import limits
 from trunkline.providers.cpu import pool, provider
 from trunkline.providers.cpu.jit import compiler, linker
 from trunkline.providers.cpu.jit.target import TARGETS, runnable_targets
+from trunkline.providers.cpu.lowering import registry
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -105,3 +107,22 @@ def test_attention_is_right_when_whole_blocks_of_keys_are_masked_or_far_outweigh
     feed["m"][..., 2::4, 1200] = 500
     feed["m"][0, 1, 7] = -np.inf if masked == -1e4 else masked
     assert_compiles_right(model, feed)
+
+
+def test_a_channel_is_not_copied_for_each_of_many_filters(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENSOR_BYTES", 1 << 20)
+    net = Net()
+    bank = net.Conv(net.input("x", [1, 2, "n"]), net.random(256, 1, 32, scale=0.2), group=2, strides=[32])
+    assert_compiles_right(net.model(bank), {"x": net.random(1, 2, 4096)})
+
+
+def test_the_code_of_attention_does_not_grow_with_the_width_of_a_head(monkeypatch):
+    def longest_text(features):
+        net, lengths = Net(), []
+        monkeypatch.setattr(registry, "load", lambda kernel: lengths.append(len(kernel.text())) or 0)
+        monkeypatch.setattr(registry, "remembered", lambda call, nodes, make: make())
+        scores = net.MatMul(net.input("q", [1, 1, 8, 4]), net.Transpose("q", perm=(0, 1, 3, 2)))
+        session_of(net.model(net.MatMul(net.Softmax(scores), net.input("v", [1, 1, 8, features]))))
+        return max(lengths)
+
+    assert longest_text(60_000) < 1.1 * longest_text(6_000)

@@ -12,6 +12,8 @@ import numpy as np
 BOOL, U8, I32, I64, F32, F64 = map(np.dtype, (bool, np.uint8, np.int32, np.int64, np.float32, np.float64))
 
 _LINE_BYTES = 64
+_MOST_PREFETCHES = 64
+"""Each is written out, and the processor follows a longer run by itself."""
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 
@@ -339,7 +341,8 @@ class Pointer:
 
     def prefetch_all(self, length: Any, *, to_write: bool = False) -> None:
         """The lines of `length` elements, or the first one if `length` is not a number."""
-        for start in range(0, length if isinstance(length, int) else 1, _LINE_BYTES // self.dtype.itemsize):
+        starts = range(0, length if isinstance(length, int) else 1, _LINE_BYTES // self.dtype.itemsize)
+        for start in starts[:_MOST_PREFETCHES]:
             (self + start).prefetch(to_write=to_write)
 
     def atomic_load(self) -> Val:

@@ -136,9 +136,8 @@ class _Chunk:
     def _begin(self, group: _Group) -> None:
         k, query, width = self.k, self.o.query, self.width
         columns_from_rows(k, self._rows(query, group), query.strides[2], group.size, self.depth, group.queries, width)
-        group.greatest.store(
-            k.const(np.finfo(np.float32).min, F32, width)
-        )  # from minus infinity, a masked key would give NaN
+        # From minus infinity, a masked key would give NaN.
+        group.greatest.store(k.const(np.finfo(np.float32).min, F32, width))
         with k.loop(0, k.size(self.features + 1)) as line:
             group.total[line * width] = k.const(0.0, F32, width)
         with k.loop(0, group.size) as row:

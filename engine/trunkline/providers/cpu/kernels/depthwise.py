@@ -80,10 +80,10 @@ def _locate(
     """Fills `table` [row of the window, column] for the strip whose first output is `first`."""
     image, zeros = first[0], k.constants(np.zeros(int(x.shape[1]), x.dtype)).address()
     top, left = (at * stride - k.size(pad) for at, stride, pad in zip(first[1:], window.strides, window.pads_before))
-    offsets = vector_of([k.const(column) for column in columns])
-    inside = (offsets + left >= 0) & (offsets + left < k.size(x.shape[3]))
     with k.at_entry():
-        distances = vector_of([k.const(column) for column in columns]) * k.size(x.strides[3] * x.dtype.itemsize)
+        offsets = vector_of([k.const(column) for column in columns])
+        distances = offsets * k.size(x.strides[3] * x.dtype.itemsize)
+    inside = (offsets + left >= 0) & (offsets + left < k.size(x.shape[3]))
     with k.loop(0, window.kernel[0]) as row:
         y = top + row * window.dilations[0]
         addresses = inside.select(distances + _pixels(k, x)(image, y, left).address(), zeros)

@@ -18,6 +18,9 @@ from trunkline.providers.strided import View
 from trunkline.providers.terms import Term, expression
 from trunkline.weights import derive
 
+_MOST_REPEATS = 7
+"""The depthwise kernel needs a copy of a channel for each of its filters. With more, they fill a product's vectors."""
+
 
 def wanted_frames(graph: Graph) -> dict[Value, Frame]:
     """A producer that writes into the middle of such a frame saves its reader a copy."""
@@ -38,7 +41,9 @@ def _by_strips(node: Node) -> bool:
     """Whether it is a depthwise convolution that has its own kernel."""
     if node.kind != "Conv" or not 1 < node.attrs["group"] == node.input(0).shape[1]:
         return False
-    return node.output.rank <= 4 and max(window_of(node).kernel) <= LONGEST_SIDE
+    filters = node.output.shape[1]
+    has_few_filters = isinstance(filters, int) and filters <= _MOST_REPEATS * node.attrs["group"]
+    return has_few_filters and node.output.rank <= 4 and max(window_of(node).kernel) <= LONGEST_SIDE
 
 
 def _by_winograd(node: Node) -> bool:
@@ -60,7 +65,7 @@ def lower_conv(low: CpuLowering, group: Group) -> None:
         (lower_winograd if groups == 1 else _lower_depthwise)(low, x, weights, window, result, out)
         return
     if groups > 1 and x.shape[1] == out.shape[1] == groups:
-        _depthwise(low, group, windows(low, x, window, 0), weights, out)
+        _depthwise_by_reduction(low, group, windows(low, x, window, 0), weights, out)
         return
     x, panels = operands(low, x, 1, filters_by_group(weights, groups), 1)
     patches = windows(low, x, window, 0)
@@ -101,7 +106,7 @@ def _by_tap(weights: View) -> View:
     return View.of(derive(transform, [source], lambda: layout.over(source.array).copy()))
 
 
-def _depthwise(low: CpuLowering, group: Group, patches: View, weights: View, out: View) -> None:
+def _depthwise_by_reduction(low: CpuLowering, group: Group, patches: View, weights: View, out: View) -> None:
     taps, weights = weights.shape[2:], _by_tap(weights)
     per_channel = weights.restrided(patches.shape, (0, weights.strides[-2], *[0] * len(taps), *weights.strides[:-2]))
     reduce_windows(

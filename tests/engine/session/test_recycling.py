@@ -5,6 +5,7 @@ import pytest
 
 from tests.engine.graphs import Net, session_of
 from trunkline.providers import recycling
+from trunkline.providers.cpu import pool
 
 
 @pytest.fixture
@@ -34,3 +35,14 @@ def test_spare_memory_is_bounded(negate, monkeypatch):
     outputs = [negate(1, length) for length in (*[300_000] * 9, 1_000_000)]
     outputs.clear()
     assert 0 < sum(map(len, recycling._spare.values())) <= 3 << 20
+
+
+def test_a_shape_that_grows_with_each_run_seldom_needs_a_new_arena(monkeypatch):
+    net = Net()
+    x = net.Exp(net.input("x", ["n", 64]))
+    session, made, allocate = session_of(net.model(net.MatMul(net.Transpose(x), x))), [], pool.allocate
+    pool.POOL.release_idle_memory()
+    monkeypatch.setattr(pool, "allocate", lambda *args: made.append(args) or allocate(*args))
+    for rows in range(1000, 1050):
+        session.run(None, {"x": np.zeros((rows, 64), np.float32)})
+    assert 0 < len(made) < 5

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -122,7 +123,8 @@ class Segment(Step):
             outputs = [empty(shape, dtype) for shape, dtype in shapes]
             arrays = (*map(np.ascontiguousarray, inputs), *outputs)
             if workspace.capacity < arena_bytes:
-                workspace.resize(arena_bytes)
+                # With room to spare once it grows, or a decoder would fault in a whole new arena for each token.
+                workspace.resize(max(arena_bytes, workspace.capacity * 5 // 4))
             while outcome := call(workspace.address, table, arrays, run.signal.address):
                 self._stopped(outcome, workspace, sizes, run)
         except BaseException as error:
@@ -152,7 +154,7 @@ class Segment(Step):
     def _bind(self, given: Sizes, run: Run) -> _Binding:
         sizes, threads = dict(given), run.threads
         for choose, arguments, names in self._tilings:
-            sizes.update(zip(names, choose(threads, *arguments(sizes))))
+            sizes.update(zip(names, _tiled(choose, threads, arguments(sizes))))
         # Slots start at different offsets within a page, or rows read and written together would alias in the cache.
         needs = [8 * self._base_count, *(max(slot(sizes)) for slot in self._slot_sizes)]
         offsets = list(accumulate(_aligned(need) + 5 * ALIGNMENT * (need >= _PAGE) for need in needs))
@@ -172,6 +174,12 @@ class Segment(Step):
         call = leader(release_gil=sum(tiles) > _TILES_WORTH_THE_GIL or helpers > 0)
         arena_bytes, recycles = offsets[-1] + scratch * (helpers + 1), output_bytes >= recycling.WORTHWHILE_BYTES
         return _Binding(table, table.ctypes.data, arena_bytes, helpers, outputs, call, recycles)
+
+
+@lru_cache(maxsize=4096)
+def _tiled(choose: Callable[..., Sequence[int]], threads: int, sizes: tuple[int, ...]) -> Sequence[int]:
+    """A new shape leaves most kernels' sizes as they were."""
+    return choose(threads, *sizes)
 
 
 def _aligned(nbytes: int) -> int:

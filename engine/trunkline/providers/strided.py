@@ -91,6 +91,12 @@ class View:
         shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
         return self.restrided(shape, (*self.strides[:axis], stride * inner, *self.strides[axis:]))
 
+    def in_pairs(self, axis: int, dtype: np.dtype) -> "View":
+        """Each two neighbours along `axis`, which is contiguous, as one element. All other strides must be even."""
+        shape = [size // 2 if each == axis else size for each, size in enumerate(self.shape)]
+        strides = [1 if each == axis else stride // 2 for each, stride in enumerate(self.strides)]
+        return replace(self, dtype=dtype, offset=self.offset // 2).restrided(shape, strides)
+
     def reshaped(self, shape: Sequence[Dim]) -> "View | None":
         """None if the elements would have to move."""
         runs = [(axis.size, axis.strides[0]) for axis in merged(range(self.rank), [self])]

@@ -38,6 +38,7 @@ def weights(net, shape, filters, dtype, spread, zero_points):
     ("uint8", "int8", 84, 130, 1000, "each"),
     ("uint8", "uint8", 67, 5, 20, "middle"),
     ("int8", "uint8", 128, 33, 20, "none"),
+    ("uint8", "uint8", 47, 21, 1000, "middle"),
     ("int8", "int8", 1, 1, 60, "one"),
 )
 def matmul(net, left, right, depth, columns, spread, zero_points):
@@ -59,6 +60,8 @@ def worst_case(net, weight):
 
 @case(
     ("uint8", "int8", 3, 10, (7, 7), "middle", {"strides": (2, 2), "pads": (3, 3, 3, 3)}),
+    ("uint8", "uint8", 5, 18, (3, 3), "middle", {"pads": (1, 0, 2, 1)}),
+    ("uint8", "int8", 7, 4, (3, 3), "none", {}),
     ("uint8", "int8", 64, 40, (3, 3), "none", {"pads": (1, 1, 1, 1)}),
     ("int8", "int8", 48, 17, (1, 1), "each", {"strides": (2, 2)}),
     ("uint8", "uint8", 32, 12, (3, 2), "middle", {"group": 2, "dilations": (2, 1), "pads": (0, 1, 2, 0)}),

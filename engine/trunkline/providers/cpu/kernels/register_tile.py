@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.graph import Dim
-from trunkline.providers.cpu.jit import F32, I64, Function, Pointer, Target, Val, Variable, load
+from trunkline.providers.cpu.jit import F32, I32, I64, Function, Pointer, Target, Val, Variable, load
 from trunkline.providers.cpu.jit.bfloat16 import BITS, PAIRS, add_pair_sums, unpaired
+from trunkline.providers.cpu.jit.integers import I16, opaque, pair_sums
+from trunkline.providers.cpu.jit.values import joined
 from trunkline.providers.cpu.kernel import Kernel
 
 ROWS = 6
@@ -133,12 +135,21 @@ def add_line(f: Function, sums: Sequence[Variable], elements: Sequence[Pointer],
     for total, element in zip(sums, elements):
         if line.dtype == PAIRS:
             total.value = add_pair_sums(f.target, total.value, element.load(), weights)
+        elif line.dtype == I32:
+            total.value = _add_integer_pairs(f, total.value, element, weights)
         else:
             total.value = element.load().fma(weights, total.value)
 
 
+def _add_integer_pairs(f: Function, total: Val, element: Pointer, weights: Val) -> Val:
+    f.in_order()
+    a, lanes = opaque(element.load().splat(f.target.lanes)).bits_as(I16), f.target.lanes
+    products = (pair_sums(f.target, a, piece.bits_as(I16)) for piece in weights.pieces(lanes))
+    return joined([opaque(part + more) for part, more in zip(total.pieces(lanes), products)])
+
+
 def types_for(panel: np.dtype) -> tuple[np.dtype, np.dtype]:
-    """Of the rows and of the sums, for a panel of floats or of bfloat16."""
+    """Of the rows and of the sums, for a panel of floats, of bfloat16 or of int16 pairs."""
     return F32 if panel == BITS else panel, F32 if panel in (BITS, PAIRS) else panel
 
 

@@ -16,7 +16,7 @@ from trunkline.providers.terms import Term
 
 _DEEPEST = 64
 _LARGEST_WEIGHTS = 1 << 15
-_COSTLIEST_EPILOGUE = 16
+_COSTLIEST_EPILOGUE = 24
 """It is written out for every row, and a long one hides the call anyway."""
 
 

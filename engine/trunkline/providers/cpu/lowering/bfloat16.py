@@ -50,7 +50,5 @@ def _paired(low: CpuLowering, a: View, axis: int) -> View:
         ]
         bits = View.new(BITS, shape, [*(each for each in range(a.rank) if each != axis), axis])
         low.compute(Term("BFloat16", BITS, (Term.load(a.restrided(shape, a.strides)),)), bits)
-        sizes = [size // 2 if each == axis else size for each, size in enumerate(a.shape)]
-        strides = [1 if each == axis else stride // 2 for each, stride in enumerate(bits.strides)]
-        low.paired[a, axis] = View(bits.buffer, PAIRS, (), ()).restrided(sizes, strides)
+        low.paired[a, axis] = bits.broadcast(a.shape).in_pairs(axis, PAIRS)
     return low.paired[a, axis]

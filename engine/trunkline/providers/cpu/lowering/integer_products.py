@@ -17,11 +17,13 @@ from trunkline.providers.cpu.kernels.integer_tile import (
     sums_in_16_bits,
 )
 from trunkline.providers.cpu.kernels.overflow import LIMIT_WORDS, QUAD, limits
+from trunkline.providers.cpu.kernels.product import product
 from trunkline.providers.cpu.kernels.register_tile import panel_width
 from trunkline.providers.cpu.kernels.unfold import unfold
 from trunkline.providers.cpu.lowering.convolution import by_group, filters_by_group
 from trunkline.providers.cpu.lowering.packing import panels_of, unpacked
 from trunkline.providers.cpu.lowering.registry import CpuLowering, native
+from trunkline.providers.cpu.lowering.shallow_integers import centred_pairs, pair_panels, suits_pairs
 from trunkline.providers.cpu.lowering.windows import windows
 from trunkline.providers.lowering import channels_last, has_known_window
 from trunkline.providers.strided import Buffer, View, merged
@@ -35,7 +37,12 @@ def lower_matmul_integer(low: CpuLowering, group: Group) -> None:
     assert node
     a, weights = low.view(node.input(0)), low.view(node.input(1))
     epilogue = expression(group, lambda value: low.view(value).broadcast(group.domain))
-    _multiply(low, node, a, weights, epilogue, low.new(group.output), 0)
+    out, depth = low.new(group.output), int(weights.shape[0])
+    if suits_pairs(low.target, depth, depth):
+        a = centred_pairs(low, a, a.rank - 1, depth, _zero_point(low, node))
+        low.launch(product, a, pair_panels(low, weights, 0), epilogue, out)
+    else:
+        _multiply(low, node, a, weights, epilogue, out, 0)
 
 
 @native("ConvInteger", when=has_known_window, epilogue=True)
@@ -43,11 +50,22 @@ def lower_conv_integer(low: CpuLowering, group: Group) -> None:
     node = group.anchor
     assert node
     x, groups, order = low.view(node.input(0)), node.attrs["group"], channels_last(node.output.rank)
-    patches = windows(low, x, window_of(node), _zero_point(low, node))
     out = low.new_framed(group.output, order)
     epilogue = expression(group, lambda value: by_group(low.view(value).broadcast(out.shape), groups))
     weights = filters_by_group(low.view(node.input(1)), groups)
-    _multiply(low, node, by_group(patches, groups), weights, epilogue, by_group(out, groups), 1)
+    if _by_pairs(low.target, node):
+        patches = windows(
+            low, centred_pairs(low, x, 1, int(weights.shape[-2]), _zero_point(low, node)), window_of(node), 0
+        )
+        low.launch(product, by_group(patches, 1), pair_panels(low, weights, 1), epilogue, by_group(out, 1))
+    else:
+        patches = windows(low, x, window_of(node), _zero_point(low, node))
+        _multiply(low, node, by_group(patches, groups), weights, epilogue, by_group(out, groups), 1)
+
+
+def _by_pairs(target: Target, node: Node) -> bool:
+    _, channels, *taps = map(int, node.input(1).shape)
+    return node.attrs["group"] == 1 and suits_pairs(target, channels, channels * math.prod(taps))
 
 
 def _zero_point(low: CpuLowering, node: Node) -> View:

@@ -38,9 +38,9 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Arr
         return _to_text(x)
     if x.dtype.kind == "O":
         x = _from_text(x, dtype)
-    if x.dtype.isbuiltin != 1:  # ml_dtypes converts its types to NumPy's, but not all to each other
+    if not _is_numpys(x.dtype):  # ml_dtypes converts its types to NumPy's, but not all to each other
         x = x.astype(np.float32 if "float" in x.dtype.name else np.int8)
-    if dtype.isbuiltin == 1:
+    if _is_numpys(dtype):
         return x.astype(dtype, copy=False)
     if dtype == ml_dtypes.float8_e8m0fnu:
         return _to_power_of_two(x, bool(saturate), round_mode)
@@ -92,10 +92,15 @@ def cast_like(b: Builder, x: Value, target: Value, **attrs: Any) -> Value:
     return x if x.type.dtype is target.dtype else b.op("Cast", x, to=element_type_of(target.dtype), **attrs)
 
 
+def _is_numpys(dtype: np.dtype) -> bool:
+    """`isbuiltin` would not do: it is lost when an array is pickled, as on its way from another process."""
+    return dtype.type.__module__ == "numpy"
+
+
 def _bits(dtype: np.dtype) -> int:
     if dtype.kind == "O":
         raise ValueError("strings have no bit pattern")
-    if dtype.isbuiltin == 1:
+    if _is_numpys(dtype):
         return 8 * dtype.itemsize
     return (ml_dtypes.finfo if "float" in dtype.name else ml_dtypes.iinfo)(dtype).bits
 

@@ -1,9 +1,12 @@
 """Every element type that an operator's schema allows gives that type back, with the right values."""
 
+import pickle
+
 import numpy as np
 import onnx
 import pytest
 
+from tests.engine.graphs import session_of
 from tests.engine.support import assert_same, node_model, run
 from trunkline.graph.tensors import dtype_of
 
@@ -65,3 +68,12 @@ def test_each_type_agrees_with_double(op):
         exact = result(data.astype(np.float64))
         expected = holding(exact, dtype) if exact.dtype == np.float64 and op != "Cast" else exact
         assert_same(result(data), expected, rtol=INEXACT.get(dtype.name, 1e-5))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "to", "expected"),
+    [("Cast", np.int64([2**40 + 1]), 11, np.float64([2**40 + 1])), ("BitCast", np.array([True]), 2, np.uint8([1]))],
+)
+def test_an_array_that_was_pickled_is_cast_like_any_other(op, x, to, expected):
+    model, feed = node_model(op, [pickle.loads(pickle.dumps(x))], opset=26, to=to)
+    assert_same(session_of(model, plain=True).run(None, feed), [expected], rtol=0, atol=0)

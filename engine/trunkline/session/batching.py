@@ -24,6 +24,7 @@ _BATCH = "\0batch"
 """A size's name that no file can have used for something else."""
 _NEVER_REACHED = 2**31 - 2
 _KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", INTERNAL)
+_TIMED_BY_THEIR_DATA = ("MaxRoiPool", "RegexFullMatch", "RoiAlign")
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,7 +255,7 @@ def _is_predictable(graph: Graph) -> bool:
     known = symbols_in(dim for value in graph.inputs for dim in value.shape)
 
     def is_bounded(node: Node) -> bool:
-        if node.domain not in _KNOWN_DOMAINS or subgraphs(node) or node.op == "RegexFullMatch":
+        if node.domain not in _KNOWN_DOMAINS or subgraphs(node) or node.op in _TIMED_BY_THEIR_DATA:
             return False
         return node.op == "ZipMap" or all(t.is_tensor and symbols_in(t.dims or ()) <= known for t in node.types)
 

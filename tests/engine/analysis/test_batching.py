@@ -180,3 +180,9 @@ def test_the_proof_covers_only_feeds_that_meet_its_assumptions():
 @pytest.mark.parametrize("body", ["n = Gather(x, first) y = Range(first, n, second)", "y = NonZero(x)"])
 def test_a_graph_whose_values_decide_its_cost_is_not_predictable(body):
     assert not uncompiled(model(body, "int64[N] x", "int64[] y")).batching().predictable
+
+
+@pytest.mark.parametrize("body", ["y = RoiAlign(x, boxes, zero)", "y = MaxRoiPool<pooled_shape=[2,2]>(x, regions)"])
+def test_the_size_of_a_region_decides_its_cost(body):
+    inputs = "float[1,2,9,9] x, float[1,4] boxes, float[1,5] regions"
+    assert not uncompiled(model(body, inputs)).batching().predictable

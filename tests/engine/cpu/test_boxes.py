@@ -40,3 +40,11 @@ def test_a_bad_region_is_refused(edge, image, message):
     )
     with pytest.raises(TrunklineError, match=message):
         session_of(model).run(None, feed)
+
+
+@pytest.mark.parametrize("reach", [3, 40, 5000])
+def test_a_region_may_reach_far_beyond_the_image(reach):
+    rng = np.random.default_rng(reach)
+    regions = (rng.random((50, 4)) * reach * [-1, -1, 1, 1] + rng.integers(0, 20, (50, 1))).astype(np.float32)
+    inputs = [rng.random((1, 2, 9, 30), np.float32), regions, np.zeros(50, np.int64)]
+    assert_compiles_right(*node_model("RoiAlign", inputs, output_height=2, output_width=3), rtol=1e-3, atol=1e-12)

@@ -15,6 +15,8 @@ from trunkline.providers.strided import View
 
 _LOW_HALF = 2**32 - 1
 _NO_SUCH_IMAGE, _TOO_MANY_SAMPLES = 1, 2
+_SLACK = 8.0
+"""Pixels. Samples lie a little less than one apart, which adds up to one, and their positions are rounded."""
 
 
 def survivors(
@@ -157,7 +159,7 @@ def _bin_weights(
     first, stop = ends[0].at_most(ends[1]), ends[0].at_least(ends[1]) + 2
     with k.loop(first, stop) as index:
         weights[index] = 0.0
-    with k.loop(0, samples.to(I64)) as sample:
+    with k.loop(*(_near(k, position(k.const(0)), samples, size) if how.samples <= 0 else (0, how.samples))) as sample:
         place = position(sample)
         with k.when((place >= -1.0) & (place <= k.size(size).to(F32))):
             below = pixel(place)
@@ -165,3 +167,10 @@ def _bin_weights(
             weights[below] += (1.0 - share) / samples
             weights[below + 1] += share / samples
     return first, stop.at_most(last + 1)
+
+
+def _near(k: Kernel, first: Val, samples: Val, size: Dim) -> tuple[Val, Val]:
+    """Of samples a pixel apart from `first` on, a range with all that meet the image. A region may be far larger."""
+    distances = k.const(-_SLACK, F32) - first, k.size(size).to(F32) + _SLACK - first
+    start, stop = ((distance > 0.0).select(distance, 0.0).at_most(samples).to(I64) for distance in distances)
+    return start, stop

@@ -48,7 +48,8 @@ def sequence_length(sequence: list[Array]) -> Array:
 
 @op("SequenceAt")
 def sequence_at(sequence: list[Array], position: Array) -> Array:
-    return sequence[_position(position, len(_checked(sequence)), len(sequence) - 1)]
+    # The array may be the caller's own. A session copies a view before returning it.
+    return sequence[_position(position, len(_checked(sequence)), len(sequence) - 1)].view()
 
 
 @op("SequenceInsert", shape=_not_a_tensor)

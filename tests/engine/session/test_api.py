@@ -78,6 +78,13 @@ def test_callers_own_their_outputs():
     assert_same(loaded.run(None, {"x": x}), [np.float32([1, 2]), normal(0, 2), normal(0, 2)])
 
 
+def test_an_element_of_a_sequence_that_was_fed_is_returned_as_a_copy():
+    loaded, x = session("g (seq(float) s, int64 i) => (y) { y = SequenceAt(s, i) }"), np.float32([1, 2])
+    (y,) = loaded.run(None, {"s": [x], "i": np.array(0)})
+    y += 1
+    assert_same([x, y], [np.float32([1, 2]), np.float32([2, 3])])
+
+
 def test_inner_values_can_be_fetched_even_if_the_graph_no_longer_needs_them():
     text = """g (float[n, 3] x) => (y) <float one = {1}, float three = {3}> {
         shape = Shape <start = 1> (x)

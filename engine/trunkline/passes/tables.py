@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trunkline.errors import InvalidArgument
 from trunkline.graph import Graph, Node, Value
 from trunkline.ops.builder import Builder
 from trunkline.ops.registry import INTERNAL
@@ -24,7 +25,11 @@ def tabulate(g: Builder, node: Node) -> Value | None:
     if not any(each.kind in _COSTLY for each in chain.nodes if each is not node):
         return None  # one change of scale is quicker in vectors
     folder = Builder(g.facts)
-    answers = folder.inline(chain, [folder.constant(np.arange(256, dtype=np.uint8).view(source.dtype))])[node.output]
+    every_byte = folder.constant(np.arange(256, dtype=np.uint8).view(source.dtype))
+    try:
+        answers = folder.inline(chain, [every_byte])[node.output]
+    except InvalidArgument:  # a divisor of 0, say, which the data may never hold
+        return None
     return g.op("Lookup", source, domain=INTERNAL, table=answers.array.tobytes(), dtype=answers.dtype)
 
 

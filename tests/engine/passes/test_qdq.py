@@ -143,3 +143,10 @@ def test_padding_repeating_and_joining_stay_in_8_bits_where_they_only_move_value
     _, session = planned(net, rounded(net, net.Concat(*parts, axis=1)), (1, 2, 4, 4), step=0.05)
     moves = [node for node in plans_of(session)[0].specialised.graph.nodes if node.op in ("Pad", "Resize", "Concat")]
     assert [node.op for node in moves if node.output.dtype != np.uint8] == in_floats
+
+
+def test_a_byte_that_would_be_an_error_does_no_harm_unless_it_is_fed():
+    net = Net()
+    quotient = net.Cast(net.Div(np.uint8(100), net.input("x", [3], np.uint8)), to=1)
+    model = net.model(net.QuantizeLinear(net.Sqrt(net.Exp(net.Log(quotient))), 1.0, np.uint8(0)))
+    assert_same(session_of(model).run(None, {"x": np.uint8([1, 4, 25])}), [np.uint8([10, 5, 2])])

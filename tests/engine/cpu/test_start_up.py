@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from tests.engine.support import node_model
+from trunkline.providers.cpu.jit import backend
 
 _SCRIPT = """
 import sys, numpy as np, trunkline
@@ -22,3 +23,10 @@ def test_a_warm_cache_serves_without_llvm(tmp_path):
     environment = os.environ | {"TRUNKLINE_CACHE_DIR": str(tmp_path / "cache")}
     answers = [subprocess.check_output([sys.executable, "-c", _SCRIPT, path], env=environment) for _ in range(2)]
     assert answers == [b"1000.0 True\n", b"1000.0 False\n"]
+
+
+def test_only_pages_that_the_file_can_give_back_are_unmapped():
+    entry = "{}-ff r--p 0 0:1 7 /lib/libllvmlite.so\nAnonymous: {} kB\nLazyFree: 0 kB\nSwap: {} kB\nSwapPss: 0 kB\n"
+    listing = entry.format("a0", 4, 0) + entry.format("b0", 0, 4) + entry.format("c0", 0, 0)
+    assert backend._UNCHANGED_MAPPING.findall(listing) == [("c0", "ff")]
+    assert backend._read_only_ranges()

@@ -7,7 +7,11 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-_UNCHANGED_MAPPING = re.compile(r"^(\w+)-(\w+) r-.p .*libllvmlite.*\n(?:[A-Z].*\n)*?Anonymous: +0 kB", re.MULTILINE)
+_FIELDS = r"(?:[A-Z].*\n)*?"
+_UNCHANGED_MAPPING = re.compile(
+    rf"^(\w+)-(\w+) r-.p .*libllvmlite.*\n{_FIELDS}Anonymous: +0 kB\n{_FIELDS}Swap: +0 kB", re.MULTILINE
+)
+"""Pages that the loader relocated are read-only too, and count as anonymous or as swapped out."""
 
 
 def host() -> tuple[str, dict[str, bool]]:

@@ -59,16 +59,15 @@ def quick_batch_count(answers: list[Answer], until: float) -> int:
     first = answers[0].kind
     key, profile, rows = first.layout.exact_key, first.flow.profile, 1
     for kind in {answer.kind for answer in answers}:
-        if not kind.may_inline or kind.layout.exact_key != key:
+        if not kind.predictable or kind.layout.exact_key != key:
             return 0
         rows = max(rows, kind.layout.rows)
     timed = answers if first.policy.timeout else [each for each in answers if each.timeout or each.deadline is not None]
-    if 0 < first.policy.max_queue_size < len(answers) or (timed and min(map(Answer.due, timed)) < until):
+    if timed and min(map(Answer.due, timed)) < until:
         return 0
-    sizes = [answer.size for answer in answers]
     if key is None:
-        return int(max(sizes) <= profile.cost.quick_bytes)
-    if sum(sizes) > profile.cost.quick_bytes:
+        return int(all(answer.size <= answer.kind.layout.quickness.max_size for answer in answers))
+    if sum([answer.size for answer in answers]) > first.layout.quickness.max_size:
         return 0
     return profile.max_rows // rows if profile.max_rows else len(answers)
 
@@ -101,9 +100,8 @@ class Call(Job):
         kind, layout, due = answer.kind, answer.kind.layout, answer.due()
         may_expire = due == answer.binding_deadline() or not kind.policy.delay_on_timeout
         key, padding = layout.merge_key(answer.inputs), kind.route.max_padding
-        super().__init__(
-            kind.flow, answer.arrived, answer.size, layout.rows, key, due, padding, may_expire, kind.may_inline
-        )
+        quickness = layout.quickness if kind.predictable else None
+        super().__init__(kind.flow, answer.arrived, answer.size, layout.rows, key, due, padding, may_expire, quickness)
         self.answer = answer
         self.timer: asyncio.TimerHandle | None = None
         self.parts: Parts | None = None

@@ -152,8 +152,8 @@ class Scheduler:
 
     def _may_wait(self) -> bool:
         since = monotonic() - LONGEST_GATHERING
-        for flow, answers in self._arrivals.items():
-            if answers[0].arrived < since or answers[-1].size > flow.profile.cost.quick_bytes:
+        for answers in self._arrivals.values():
+            if answers[0].arrived < since or answers[-1].size > answers[-1].kind.layout.quickness.max_size:
                 return False
         return not self._planner.flows and len(set(map(_PRIORITY, self._arrivals))) == 1
 
@@ -304,7 +304,9 @@ class Scheduler:
         if execution.clean:
             execution.route.warm = True
             if execution.was_warm:
-                lane.profile.cost.observe(size, phases.merge + phases.infer + phases.split, threads)
+                spent = phases.merge + phases.infer + phases.split
+                lane.profile.cost.observe(size, spent, threads)
+                execution.answers[0].kind.layout.quickness.observe(size, spent * threads)
         lane.stats.count_execution(rows, phases)
         execution.level.batch_rows.observe(rows)
 

@@ -36,10 +36,8 @@ class CostModel:
         self.largest = 0
         self.batch_bytes = FIRST_BATCH_BYTES
         """The size up to which a batch is filled."""
-        self.quick_bytes = -1
-        """The size up to which a run is known to end within `INLINE_SECONDS`."""
         self._weight = self._mean_size = self._mean_cost = self._variance = self._covariance = 0.0
-        self._slow_streak = self._quick_runs = 0
+        self._quick_runs = 0
 
     def estimate(self, size: float, runs: float = 1.0) -> float:
         return runs * self.fixed + self.rate * size
@@ -65,12 +63,11 @@ class CostModel:
         return AMORTISED * self.fixed / self.rate if self.rate else math.inf
 
     def observe(self, size: int, seconds: float, threads: int) -> None:
-        if seconds * threads < INLINE_SECONDS and size <= self.quick_bytes and size <= self.largest:
+        if seconds * threads < INLINE_SECONDS and self._weight and size <= self.largest:
             # Fitting takes as long as such a run, which says little that is new.
-            self._slow_streak, self._quick_runs = 0, self._quick_runs + 1
+            self._quick_runs += 1
             if self._quick_runs % _QUICK_RUNS_PER_FIT:
                 return
-        self._observe_quickness(size, seconds, threads)
         cost = max(seconds * threads, 1e-7)
         if self._weight and size <= self.largest:
             # One run that the operating system held up must not make the server refuse requests.
@@ -100,13 +97,26 @@ class CostModel:
             self.rate = proportional
         self.fixed = max(0.0, self._mean_cost - self.rate * self._mean_size)
 
-    def _observe_quickness(self, size: int, seconds: float, threads: int) -> None:
+
+class Quickness:
+    """Which runs may hold up the event loop, among those that differ only in their rows or the length of their text.
+
+    A model's other outputs, or other shapes of as many bytes, may take any time at all, so each has its own record.
+    """
+
+    __slots__ = ("_slow_streak", "max_size")
+
+    def __init__(self) -> None:
+        self.max_size = -1
+        """The size up to which a run is known to end within `INLINE_SECONDS`."""
+        self._slow_streak = 0
+
+    def observe(self, size: int, cost: float) -> None:
         """Noise only ever slows a run, so one quick run is proof and only several slow ones undo it."""
-        cost = seconds * threads
         if cost < INLINE_SECONDS:
             headroom = min(GROWTH, INLINE_SECONDS / max(cost, 1e-7))
-            self.quick_bytes = max(self.quick_bytes, int(size * headroom))
-        if size <= self.quick_bytes:
+            self.max_size = max(self.max_size, int(size * headroom))
+        if size <= self.max_size:
             self._slow_streak = self._slow_streak + 1 if cost > 2 * INLINE_SECONDS else 0
             if self._slow_streak >= 3:
-                self.quick_bytes, self._slow_streak = size // 2 - 1, 0
+                self.max_size, self._slow_streak = size // 2 - 1, 0

@@ -44,10 +44,6 @@ class Kind:
     level: LevelStats
     predictable: bool
 
-    @property
-    def may_inline(self) -> bool:
-        return self.predictable and self.route.warm
-
 
 class Lane:
     """The handle of one session in the scheduler."""

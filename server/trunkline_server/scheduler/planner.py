@@ -172,10 +172,10 @@ class Planner:
         if not flow.jobs or flow.batches:
             return False
         flow.skip_hopeless(self._now, self.threads)
-        quick_bytes = flow.profile.cost.quick_bytes
-        if not flow.head().may_inline or flow.next_size() > quick_bytes:
+        quickness = flow.head().quickness
+        if quickness is None or flow.next_size() > quickness.max_size:
             return False
-        self._start(flow, 1, quick_bytes, chosen, plan).inline = True
+        self._start(flow, 1, quickness.max_size, chosen, plan).inline = True
         return True
 
     def _start(self, flow: Flow, threads: int, size_limit: int, chosen: set[Batch], plan: Plan) -> Batch:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trunkline.bounded import Bounded
 from trunkline.session.batching import Batching, Feed, Padding
+from trunkline_server.scheduler.cost import Quickness
 
 MAX_FREE_PADDING = 8.0
 """Where the engine skips padding, it still takes memory in the merged inputs and outputs."""
 MAX_COMPUTED_PADDING = 1.15
 """Where the engine computes it, padding must cost less than merging saves."""
+MAX_ROW_SHAPES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +25,7 @@ class Layout:
     nbytes: int
     text_inputs: tuple[str, ...]
     predictable: bool
+    quickness: Quickness
     exact_key: Hashable = None
     padded_key: Hashable = None
     mask: str = ""
@@ -45,13 +49,14 @@ class Route:
         self.padding = padding
         self.max_padding = math.inf if padding is None else MAX_FREE_PADDING if padding.free else MAX_COMPUTED_PADDING
         self.warm = False
-        """The first run plans and compiles, so it says nothing of the cost and must not be on the event loop."""
+        """The first run plans and compiles, so it says nothing of the cost."""
         self.skips_padding = bool(padding and padding.free and padding.outputs)
         """Whether a batch of several lengths takes `PaddedRuns`, which has a first run of its own."""
         self.padded_warm = False
         self._proof = proof
         self._merges = merges
         self._identity = object()
+        self._quickness: Bounded[Hashable, Quickness] = Bounded(MAX_ROW_SHAPES)
 
     def layout_of(self, inputs: Feed) -> Layout:
         nbytes = sum(array.nbytes for array in inputs.values())
@@ -61,12 +66,13 @@ class Route:
         counts = {len(array) if array.ndim else 0 for array in inputs.values()}
         rows = counts.pop() if len(counts) == 1 else 0
         if not (rows and self._merges and covered):
-            return Layout(rows or 1, nbytes, text_inputs, predictable)
+            return Layout(rows or 1, nbytes, text_inputs, predictable, Quickness())
         exact_key, padding = self._key(inputs, ()), self.padding
+        quickness = self._quickness.get(exact_key) or self._quickness.put(exact_key, Quickness())
         if padding is None or len({inputs[name].shape[:2] for name in padding.inputs}) > 1:
-            return Layout(rows, nbytes, text_inputs, predictable, exact_key)
+            return Layout(rows, nbytes, text_inputs, predictable, quickness, exact_key)
         padded_key = self._key(inputs, padding.inputs)
-        return Layout(rows, nbytes, text_inputs, predictable, exact_key, padded_key, padding.mask)
+        return Layout(rows, nbytes, text_inputs, predictable, quickness, exact_key, padded_key, padding.mask)
 
     def _key(self, inputs: Feed, padded: tuple[str, ...]) -> Hashable:
         shapes = ((name, array.dtype, array.shape[2 if name in padded else 1 :]) for name, array in inputs.items())

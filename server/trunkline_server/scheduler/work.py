@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from trunkline_server.scheduler.cost import CostModel
+from trunkline_server.scheduler.cost import CostModel, Quickness
 
 if TYPE_CHECKING:
     from trunkline_server.scheduler.flow import Flow
@@ -35,8 +35,8 @@ class Job:
     """How many times its real size a batch may be, once its rows are padded to the longest."""
     may_expire: bool = True
     """False if the deadline only orders the job: when it passes, the job is delayed and does not fail."""
-    may_inline: bool = False
-    """Whether its cost follows from its size, so that it can be trusted not to block the event loop."""
+    quickness: Quickness | None = None
+    """None unless its cost follows from its size, so that it can be trusted not to block the event loop."""
     next_row: int = 0
     """The first row that no batch has taken."""
     ticket: int = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from trunkline_server.scheduler import SchedulerLimits
 from trunkline_server.scheduler.admission import JOB_OVERHEAD_BYTES, Admission, Refusal
+from trunkline_server.scheduler.cost import Quickness
 from trunkline_server.scheduler.flow import Flow
 from trunkline_server.scheduler.planner import QUANTUM, SPARE_BATCHES, Planner
 from trunkline_server.scheduler.work import Job, Profile
@@ -23,6 +24,7 @@ class Model:
     fixed_cost: float = 0.0
     batched: bool = True
     profile: Profile = field(default_factory=Profile)
+    quickness: Quickness = field(default_factory=Quickness)
     flows: dict = field(default_factory=dict)
 
     def cost(self, rows):
@@ -31,6 +33,7 @@ class Model:
     def warmed(self):
         for rows in (1, 4, 16, 64, 256):
             self.profile.cost.observe(rows * ROW_BYTES, self.cost(rows), 1)
+            self.quickness.observe(rows * ROW_BYTES, self.cost(rows))
         return self
 
 
@@ -103,6 +106,7 @@ class Simulation:
         del self._remaining[batch]
         self.planner.finish(batch, self.now)
         model.profile.cost.observe(batch.size, batch.ran, batch.threads)
+        model.quickness.observe(batch.size, batch.ran * batch.threads)
         for job, start, stop in batch.pieces:
             request = self._requests[job]
             request.rows_done += range(start, stop)
@@ -113,7 +117,7 @@ class Simulation:
         flow = request.model.flows.setdefault(request.priority, Flow(request.model.profile, request.priority))
         key = request.shape if request.model.batched else None
         job = Job(flow, self.now, request.rows * ROW_BYTES, request.rows, key, self.now + request.timeout)
-        job.may_inline = True
+        job.quickness = request.model.quickness
         verdict = self.admission.check(job, 0)
         if isinstance(verdict, Refusal):
             request.outcome, request.ended, request.retry_after = verdict.cause, self.now, verdict.retry_after

@@ -299,10 +299,23 @@ async def serve_quick(monkeypatch, proof=ROWS_APART, policy=None):
     monkeypatch.setattr(core, "INLINE_TURN", 30.0)
     monkeypatch.setattr(core, "LONGEST_GATHERING", 30.0)
     scheduler, lane = serve(session := Scripted(replace(proof, predictable=True)), policy)
-    for _ in range(2):
-        await scheduler.submit(lane, rows(1), ["sum"])
+    for feed in rows(1), rows(1), rows(1, 2):
+        await scheduler.submit(lane, feed, ["sum"])
     session.feeds.clear()
     return scheduler, lane
+
+
+@pytest.mark.parametrize("proof", [ROWS_APART, MIXING])
+@pytest.mark.parametrize(("shape", "outputs"), [((1, 1), ["double"]), ((1, 2), ["sum"])])
+@on_loop
+async def test_quick_runs_are_no_proof_for_other_outputs_or_shapes(proof, shape, outputs, monkeypatch):
+    scheduler, lane = await serve_quick(monkeypatch, proof)
+    for _ in range(3):
+        monkeypatch.setattr(cost, "INLINE_SECONDS", 0.0)  # every run is slow now
+        await scheduler.submit(lane, {"x": np.ones(shape, np.float32)}, outputs)
+        monkeypatch.setattr(cost, "INLINE_SECONDS", 30.0)
+        await scheduler.submit(lane, rows(1), ["sum"])
+    assert [thread is threading.current_thread() for thread in lane.session.threads[-6:]] == [False, True] * 3
 
 
 @pytest.mark.parametrize(
@@ -310,6 +323,7 @@ async def serve_quick(monkeypatch, proof=ROWS_APART, policy=None):
     [
         (ROWS_APART, QueuePolicy(), [[1, 2, 3, 4]]),
         (ROWS_APART, QueuePolicy(max_batch_rows=3), [[1, 2], [3], [4]]),
+        (ROWS_APART, QueuePolicy(default_level=LevelPolicy(max_queue_size=1)), [[1, 2, 3, 4]]),
         (MIXING, QueuePolicy(), [[1, 2], [3], [4]]),
     ],
 )
@@ -321,7 +335,7 @@ async def test_quick_requests_skip_the_queue_and_keep_the_rules_of_batching(proo
     assert [answer[0].tolist() for answer in answers] == [[1, 2], [3], [4]]
     assert [feed["x"].ravel().tolist() for feed in lane.session.feeds] == batches
     level = lane.stats.levels["5"]
-    assert (lane.stats.successes, lane.stats.rows, level.latency.count, level.queue_time.count) == (5, 6, 5, 5)
+    assert (lane.stats.successes, lane.stats.rows, level.latency.count, level.queue_time.count) == (6, 8, 6, 6)
 
 
 @on_loop

@@ -135,9 +135,16 @@ def test_a_page_from_another_origin_cannot_drive_the_server(page, server, tmp_pa
     assert page.evaluate("fetch('/v2/repository/index', {method: 'POST'}).then(reply => reply.status)") == 403
 
 
-def test_the_api_docs_work_with_no_other_host(page, server):
+@pytest.mark.parametrize("key", ["", KEY])
+def test_the_api_docs_work_with_no_other_host(page, serve, models, key):
+    server = serve(models, env={"TRUNKLINE_API_KEY": key} if key else {})
     page.goto(f"{server.url}/docs")
-    page.locator('[data-path="/v2/models/ids/infer"]').click()
+    if key:
+        page.get_by_role("link", name="the console").click()
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="API", exact=True).click()
+    page.locator('[data-path="/v2/models/double/infer"]').click()
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
-    expect(page.locator(".live-responses-table")).to_contain_text('"model_name": "ids"')
+    expect(page.locator(".live-responses-table")).to_contain_text('"model_name": "double"')

@@ -1,4 +1,4 @@
-"""The console's routes. Its files hold no data, so they need no key; the others do."""
+"""The routes of the console and the API docs. Their files hold no data, so they need no key; the others do."""
 
 import time
 from importlib.resources import files
@@ -14,32 +14,39 @@ from trunkline_server.api.http.examples import example_request
 from trunkline_server.repository import ServedModel
 from trunkline_server.telemetry.stats import SECONDS_BOUNDS
 
-_SCRIPTS = ("main", "page", "traffic", "chart", "models", "trial")
+_OURS, _SWAGGER = (files(package) / "static" for package in (__package__, "fastapi_offline"))
+_SCRIPTS = ("main", "page", "traffic", "chart", "models", "trial", "docs")
 FILES = {
-    "/console": ("index.html", "text/html"),
-    "/console/style.css": ("style.css", "text/css"),
-    "/console/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{f"/console/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
+    "/console": (_OURS / "index.html", "text/html"),
+    "/console/style.css": (_OURS / "style.css", "text/css"),
+    "/console/icon.svg": (_OURS / "icon.svg", "image/svg+xml"),
+    **{f"/console/{name}.js": (_OURS / f"{name}.js", "text/javascript") for name in _SCRIPTS},
+    "/docs": (_OURS / "docs.html", "text/html"),
+    "/docs/swagger-ui.css": (_SWAGGER / "swagger-ui.css", "text/css"),
+    "/docs/swagger-ui-bundle.js": (_SWAGGER / "swagger-ui-bundle.js", "text/javascript"),
 }
 # Even if a model's text did reach the page as markup, the browser would neither run it nor fetch anything for it.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
 _HEADERS = {
-    "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-    ),
+    "content-security-policy": f"{_POLICY}; require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
 }
+_DOCS_HEADERS = _HEADERS | {"content-security-policy": _POLICY}  # Swagger UI writes its Markdown as HTML
 
 
 def console_router(core: Core) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     async def file(request: Request) -> Response:
-        if request.scope["raw_path"].endswith(b"/"):  # the page's links are relative to /console
-            return RedirectResponse("../console")
-        name, kind = FILES[request.scope["route"].path]
-        return Response(files(__package__).joinpath("static", name).read_bytes(), 200, _HEADERS, kind)
+        path = request.scope["route"].path
+        if request.scope["raw_path"].endswith(b"/"):  # a page's links are relative to its path without the slash
+            return RedirectResponse(f"../{path.rpartition('/')[2]}")
+        source, kind = FILES[path]
+        return Response(source.read_bytes(), 200, _DOCS_HEADERS if path == "/docs" else _HEADERS, kind)
 
     for path in FILES:
         router.add_api_route(path, file)

@@ -5,7 +5,6 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
-from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from trunkline.version import __version__
@@ -26,10 +25,11 @@ _REPOSITORY = ("/v2/repository", "/v2/repository/{repository}")
 
 
 def create_app(core: Core) -> FastAPI:
-    app = FastAPIOffline(  # FastAPI's own /docs page takes its scripts from a CDN
+    app = FastAPI(
         title="Trunkline",
         version=__version__,
         summary="The Open Inference Protocol v2, with Triton's extensions.",
+        docs_url=None,  # FastAPI's own page takes its scripts from a CDN, and cannot send a key
         redoc_url=None,
         redirect_slashes=False,
         responses={"default": {"model": schemas.Error, "description": "What went wrong."}},

@@ -105,7 +105,6 @@ async def call_asgi(app: ASGIApp, request: HttpRequest) -> Reply:
         "method": "GET" if request.method == b"HEAD" else request.method.decode(),
         "path": unquote(url.path).rstrip("/") or "/",
         "raw_path": url.path,
-        "root_path": "",
         "query_string": url.query,
         "headers": list(request.headers.items()),
     }

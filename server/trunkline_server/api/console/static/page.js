@@ -16,10 +16,11 @@ export const numberCell = (text = "") => element("td", { className: "number" }, 
 
 export const rememberKey = (key) => sessionStorage.setItem(KEY, key);
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const keyHeader = () => (hasKey() ? { "x-api-key": sessionStorage.getItem(KEY) } : {});
 
 // Paths are relative, so that the console also works under a proxy's prefix.
 export function request(path, options = {}) {
-  return fetch(path, { ...options, headers: hasKey() ? { "x-api-key": sessionStorage.getItem(KEY) } : {} });
+  return fetch(path, { ...options, headers: keyHeader() });
 }
 
 export const count = (value) => compact.format(value < 100 ? Math.round(value * 10) / 10 : value);

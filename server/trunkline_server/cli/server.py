@@ -61,8 +61,9 @@ class Server:
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
-            keep_request_memory()  # only now, or it would keep what loading freed
+        keeping = asyncio.create_task(keep_request_memory(self.metrics))  # not sooner, or it keeps what loading freed
         await stopping
+        keeping.cancel()
         await self.drain()
 
     async def start(self) -> None:

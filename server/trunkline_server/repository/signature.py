@@ -113,8 +113,9 @@ def common_shape(first: Shape, second: Shape | None) -> Shape | None:
 def _labels(declared: OutputConfig, folder: Path, files: Files) -> tuple[str, ...]:
     if not declared.labels_file:
         return declared.labels
-    text = read_text(files.require(folder, declared.labels_file)).rstrip()
-    return tuple(line.strip() for line in text.split("\n")) if text else ()
+    # Spaces stay, as in Triton: in a vocabulary, " ", "the" and " the" are three classes.
+    text = read_text(files.require(folder, declared.labels_file)).rstrip("\n")
+    return tuple(text.split("\n")) if text else ()
 
 
 def has_batch_axis(specs: Iterable[TensorSpec], config: ModelConfig) -> bool:

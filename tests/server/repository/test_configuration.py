@@ -49,13 +49,13 @@ def as_windows_saves_it(text):
 def test_both_dialects_give_the_same_settings(serve, saved):
     files = {"m/config.pbtxt": saved(PBTXT), "t/model.toml": saved(TOML)}
     for name in "mt":
-        files |= {f"{name}/1/model.onnx": scaler(2), f"{name}/labels.txt": saved("a \nb c\n\nd\n \n")}
+        files |= {f"{name}/1/model.onnx": scaler(2), f"{name}/labels.txt": saved("a\n a\n\n \n\n")}
     served = serve(files)
     model = served.repository.get("m")
     assert model.config == served.repository.get("t").config
     assert model.warnings == ()
     assert model.inputs["x"].shape == (-1, 2, 2)
-    assert model.outputs["y"].labels == ("a", "b c", "", "d")
+    assert model.outputs["y"].labels == ("a", " a", "", " ")
     policy = model.lane.policy
     assert (policy.default_priority, policy.priority_levels, policy.threads, policy.max_batch_rows) == (2, 3, 1, 8)
     assert (policy.level(1), policy.level(3)) == (LevelPolicy(5.0, True, False, 9), LevelPolicy(0.0, False, True, 0))

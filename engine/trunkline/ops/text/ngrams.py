@@ -1,11 +1,9 @@
 """TfIdfVectorizer. After a tokenizer it counts straight from the texts, so that no row is padded to fit another."""
 
-from collections.abc import Collection, Sequence
-from itertools import chain, count
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from blake3 import blake3
 
 from trunkline.graph import Node, Type, Value
 from trunkline.ops.builder import Builder
@@ -13,39 +11,7 @@ from trunkline.ops.limits import check_bytes
 from trunkline.ops.registry import INTERNAL, AxisMap, lowering, op
 from trunkline.ops.text.strings import case_changer
 from trunkline.ops.text.tokens import MARKS, SPLIT_TEXTS, Splitter
-
-
-class Vocabulary:
-    """An attribute of internal operators. Its `repr` names its content, so equal vocabularies merge."""
-
-    def __init__(self, pool: Sequence[Any], starts: Sequence[int], lengths: range, most_skipped: int) -> None:
-        if lengths.start < 1 or not lengths or most_skipped < 0:
-            raise ValueError("its n-gram lengths or its skip count are out of range")
-        self.size, self._most_skipped = 0, most_skipped
-        self._name = blake3(repr((pool, starts, lengths, most_skipped)).encode()).hexdigest()
-        self._numbers: dict[int, dict[Any, int]] = {}
-        for length, (start, stop) in enumerate(zip(starts, [*starts[1:], len(pool)]), 1):
-            if not 0 <= start <= stop <= len(pool) or (stop - start) % length:
-                raise ValueError(f"ngram_counts does not mark out whole {length}-grams")
-            if stop > start and length in lengths:
-                grams = pool[start:stop] if length == 1 else zip(*[iter(pool[start:stop])] * length)
-                self._numbers[length] = dict(zip(grams, count(self.size + 1)))
-            self.size += (stop - start) // length
-
-    def __repr__(self) -> str:
-        return f"Vocabulary({self._name})"
-
-    def find(self, tokens: list[Any]) -> list[int]:
-        """The number, from 1, of each known n-gram, once for each time that it occurs."""
-        found: list[int] = []
-        for length, numbers in self._numbers.items():
-            if length == 1:
-                found += filter(None, map(numbers.get, tokens))
-                continue
-            for stride in range(1, min(self._most_skipped + 1, len(tokens) // (length - 1)) + 1):
-                shifted = [tokens[start:] for start in range(0, length * stride, stride)]
-                found += filter(None, map(numbers.get, zip(*shifted)))
-        return found
+from trunkline.ops.text.vocabulary import Vocabulary
 
 
 @lowering("TfIdfVectorizer")
@@ -126,11 +92,8 @@ def count_ngrams(
         raise ValueError(f"the input must have shape [C] or [N, C], not {list(x.shape)}")
     rows = x.tolist() if splitter or x.ndim == 2 else [x.ravel().tolist()]
     check_bytes(4 * len(rows) * width, "the counts")
-    found = list(map(vocabulary.find, map(splitter.split, map(case_changer(*case), rows)) if splitter else rows))
+    owners, numbers = vocabulary.find(list(map(splitter.split, map(case_changer(*case), rows))) if splitter else rows)
     counts = np.zeros((len(rows), width), np.float32)
-    numbers = np.fromiter(chain.from_iterable(found), np.int64)
-    places = columns[numbers]
-    if len(rows) > 1:
-        places += np.arange(0, counts.size, width).repeat(list(map(len, found)))
+    places = columns[numbers] if len(rows) <= 1 else columns[numbers] + owners * width
     (np.put if once else np.add.at)(counts.ravel(), places, weights[numbers])
     return counts if splitter or x.ndim == 2 else counts[0]

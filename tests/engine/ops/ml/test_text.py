@@ -100,8 +100,8 @@ def test_murmur_hash(x, positive):
 
 
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
-@pytest.mark.parametrize(("least", "most", "skips"), [(1, 1, 0), (1, 3, 2), (2, 2, 9), (3, 3, 0)])
-@pytest.mark.parametrize("shape", [(6, 11), (30,), (2, 1)])
+@pytest.mark.parametrize(("least", "most", "skips"), [(1, 1, 0), (1, 3, 2), (2, 2, 9), (3, 3, 0), (1, 3, 0)])
+@pytest.mark.parametrize("shape", [(6, 11), (30,), (2, 1), (90, 5), (400, 1), (300,)])
 def test_ngram_counts(mode, least, most, skips, shape):
     x = np.random.default_rng(0).integers(4, size=shape)
     attrs = {"min_gram_length": least, "max_gram_length": most, "max_skip_count": skips, "mode": mode}

@@ -18,9 +18,10 @@ def main() -> None:
     figure = Figure(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="Speed against the faster of ONNX Runtime and OpenVINO")
     colours = ["#2b7a78" if ratio >= row["target"] else "#d08c3c" for ratio, row in zip(ratios, rows)]
-    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.scatter([row["target"] for row in rows], names, marker="|", color="black", label="target")
-    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=12, fontsize=8)
+    for ratio, row in zip(ratios, rows):
+        axes.text(1.04 * max(ratio, row["target"]), row["case"], f"{ratio:.2f}x", va="center", fontsize=8)
     ticks = [0.5, 1, 2, 5, 10, 20, 50]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.axvline(1, color="black", linewidth=0.8)

@@ -36,7 +36,8 @@ def install_arm_python():
 def test_the_kernel_tests_pass_on_neon(processor, targets):
     install_arm_python()
     python = ["qemu-aarch64", "-cpu", processor, "-L", ROOT, ROOT / "usr/bin/python3.11"]
-    without_oracle = "not (onnx_runtime or keeps_every_bit or quantised_lstm)"  # ONNX Runtime does not start there
+    # ONNX Runtime does not start there.
+    without_oracle = "not (onnx_runtime or the_peer or keeps_every_bit or quantised_lstm)"
     tests = ["tests/engine/cpu", "-k", f"({targets}) and not compile and {without_oracle}", "--timeout=1200"]
     paths = os.pathsep.join(map(str, [PROJECT / "engine", ROOT / "site"]))
     subprocess.run(

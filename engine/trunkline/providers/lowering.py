@@ -80,6 +80,9 @@ class Lowering(ABC):
         key = (view, tuple(order))
         return self._copies.get(key) or self._copies.setdefault(key, self.copy(view, order))
 
+    def with_contiguous_channels(self, view: View) -> View:
+        return view if view.strides[1] == 1 else self.dense(view, channels_last(view.rank))
+
     def reshaped(self, view: View, shape: Sequence[Dim]) -> View:
         result = view.reshaped(shape) or self.dense(view).reshaped(shape)
         assert result is not None

@@ -55,10 +55,12 @@ class Vocabulary:
     @cached_property
     def _tables(self) -> tuple[dict[Any, int], dict[int, np.ndarray]] | None:
         """A digit for each token and, for each length, the n-grams' numbers by their digits. None if too large."""
+        if self._most_skipped or not self._numbers:
+            return None
         grams = {length: zip(numbers) if length == 1 else numbers for length, numbers in self._numbers.items()}
         digits = dict(zip(dict.fromkeys(chain.from_iterable(chain.from_iterable(grams.values()))), count(1)))
         base = len(digits) + 1
-        if self._most_skipped or not self._numbers or base ** min(max(self._numbers), 64) > _LARGEST_TABLE:
+        if base ** min(max(self._numbers), 64) > _LARGEST_TABLE:
             return None
         tables = {}
         for length, numbers in self._numbers.items():

@@ -58,6 +58,11 @@ class Kernel(Function):
         with self.at_entry():
             return self.at(self._bases[base], view.dtype) + offset
 
+    def pixels(self, view: View) -> Callable[..., Pointer]:
+        """From an image, a row and a column of [batch, channel, y, x] to that pixel's first channel."""
+        start, strides = self.pointer(view), [self.stride(view.strides[axis]) for axis in (0, 2, 3)]
+        return lambda *at: start + self.dot(at, strides)
+
     def constants(self, values: np.ndarray) -> Pointer:
         return self.pointer(View.of(intern(values)))
 

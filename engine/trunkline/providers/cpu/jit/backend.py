@@ -13,6 +13,8 @@ _UNCHANGED_MAPPING = re.compile(
 )
 """Pages that the loader relocated are read-only too, and count as anonymous or as swapped out."""
 
+_madvise = ctypes.CDLL(None).madvise
+
 
 def host() -> tuple[str, dict[str, bool]]:
     """The processor's name and features."""
@@ -46,7 +48,7 @@ def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
 def _unmap_pages() -> None:
     """LLVM's own code would stay resident for the life of the process. The file gives it back when it is next run."""
     for start, end in _read_only_ranges():
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 @cache

@@ -123,13 +123,12 @@ def roi_align(k: Kernel, x: View, boxes: View, images: View, how: Regions, out: 
         left, top, right, bottom = (k.pointer(boxes)[region * 4 + edge] * how.scale - how.shift for edge in range(4))
         rows = _bin_weights(k, top, bottom, i, bins[1], x.shape[2], how, down)
         columns = _bin_weights(k, left, right, j, bins[2], x.shape[3], how, across)
-        target = k.pointer(out) + k.dot((region, i, j), [k.stride(out.strides[axis]) for axis in (0, 2, 3)])
-        steps = [k.stride(x.strides[axis]) for axis in (0, 2, 3)]
+        target, source = k.pixels(out)(region, i, j), k.pixels(x)
         for channel, lanes in k.spans(0, k.size(channels), channels, 8 * k.target.lanes):
             total = k.variable(0.0, F32, lanes)
             with k.loop(*rows) as row, k.when(down[row].differs(0.0)):  # noqa: SIM117
                 with k.loop(*columns) as column, k.when(across[column].differs(0.0)):
-                    pixel = (k.pointer(x) + k.dot((image, row, column), steps) + channel).load(lanes)
+                    pixel = (source(image, row, column) + channel).load(lanes)
                     total.value = pixel.fma(down[row] * across[column], total.value)
             target[channel] = total.value
 

@@ -4,8 +4,6 @@ A strip of neighbouring outputs shares its loads: each input and each weight is 
 found through a table of addresses, which points at zeros wherever a window reaches into the padding.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from trunkline.graph import Dim
@@ -36,7 +34,7 @@ def depthwise(k: Kernel, x: View, weights: View, window: Window, result: Term, o
     each, k.tiles = k.tiling(blocks, 2, product(grid), strip_cost)
     middle = min(breadth // 2, len(columns) - 1)
     filters, step = k.pointer(weights), k.size(channels)
-    pixel_in = {view: _pixels(k, view) for view in finish.views}
+    pixel_in = {view: k.pixels(view) for view in finish.views}
     table = k.array(I64, height * len(columns))
     with k.grid(*k.share(k.tile, each, product(grid)), [k.size(size) for size in grid]) as (_, (image, y, strip)):
         first = strip * length
@@ -69,11 +67,6 @@ def _strip_length(outputs: Dim) -> int:
     return min(min(_STRIP_LENGTHS, key=lambda length: -(-outputs // length) * (length + 1)), outputs)
 
 
-def _pixels(k: Kernel, view: View) -> Callable[..., Pointer]:
-    start, strides = k.pointer(view), [k.stride(view.strides[axis]) for axis in (0, 2, 3)]
-    return lambda *at: start + k.dot(at, strides)
-
-
 def _locate(
     k: Kernel, x: View, window: Window, first: tuple[Val, Val, Val], columns: list[int], table: Pointer
 ) -> None:
@@ -86,5 +79,5 @@ def _locate(
     inside = (offsets + left >= 0) & (offsets + left < k.size(x.shape[3]))
     with k.loop(0, window.kernel[0]) as row:
         y = top + row * window.dilations[0]
-        addresses = inside.select(distances + _pixels(k, x)(image, y, left).address(), zeros)
+        addresses = inside.select(distances + k.pixels(x)(image, y, left).address(), zeros)
         table[row * len(columns)] = ((y >= 0) & (y < k.size(x.shape[2]))).select(addresses, zeros)

@@ -29,6 +29,7 @@ _LN2_TAIL = -2.1219444005469057e-4
 _PI_HEAD, _PI_TAIL = 3.1415926534682512, 1.2154201013012384e-10  # likewise, in float64
 _LARGEST_ANGLE = 2.0**20
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = 0x4B400000
 
 
 def exp(x: Val) -> Val:
@@ -72,9 +73,7 @@ def tanh(x: Val) -> Val:
 def log(x: Val) -> Val:
     """x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
     denormal = x < 2.0**-126
-    bits = denormal.select(x * 2.0**23, x).bits_as(I32)
-    power = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
-    m = (bits - (power << 23)).bits_as(F32)
+    m, power = _near_one(denormal.select(x * 2.0**23, x))
     e = power.to(F32) - denormal.to(F32) * 23.0
     ratio = (m - 1.0) / (m + 1.0)
     series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
@@ -90,9 +89,8 @@ def log1p(x: Val) -> Val:
 
 def power(base: Val, exponent: Val) -> Val:
     """exp(exponent * log(base)), with the product in float64, since its error becomes the result's."""
-    bits = base.bits_as(I32)
-    scale = (bits - 0x3F3504F3) >> 23
-    m = (bits - (scale << 23)).bits_as(F32).to(F64)
+    m, scale = _near_one(base)
+    m = m.to(F64)
     ratio = (m - 1.0) / (m + 1.0)
     series = _polynomial(ratio * ratio, [2 / odd / math.log(2) for odd in (1, 3, 5, 7, 9, 11)])
     doublings = exponent.to(F64) * ratio.fma(series, scale.to(F64))
@@ -101,7 +99,7 @@ def power(base: Val, exponent: Val) -> Val:
     fraction = _polynomial(((doublings - whole.to(F64)) * math.log(2)).to(F32), _EXP)
     usual = (base >= 2.0**-126) & (base < math.inf) & (abs(whole) < 126.0)
     zero = base.bits_as(I32).equals(0) & (exponent > 0.0)
-    result = zero.select(0.0, fraction * _two_to(shifted.bits_as(I32) - 0x4B400000))
+    result = zero.select(0.0, fraction * _two_to(shifted.bits_as(I32) - _ROUNDER_BITS))
     return with_exceptions(result, ~(usual | zero), lambda: from_library("pow", base, exponent))
 
 
@@ -151,11 +149,18 @@ def wide_exp(x: Val) -> Val:
     return _polynomial(rest, [1 / math.factorial(n) for n in range(14)]) * first * second
 
 
+def _near_one(x: Val) -> tuple[Val, Val]:
+    """A positive normal number as m * 2^e, with m within a factor of sqrt(2) of 1."""
+    bits = x.bits_as(I32)
+    power = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
+    return (bits - (power << 23)).bits_as(F32), power
+
+
 def _exp_parts(x: Val) -> tuple[Val, Val]:
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.fma(-_LN2_TAIL, whole.fma(-_LN2_HEAD, x))
-    return _polynomial(rest, _EXP), shifted.bits_as(I32) - 0x4B400000
+    return _polynomial(rest, _EXP), shifted.bits_as(I32) - _ROUNDER_BITS
 
 
 def _two_to(power: Val) -> Val:

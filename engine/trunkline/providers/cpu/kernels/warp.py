@@ -25,7 +25,7 @@ def grid_sample(k: Kernel, x: View, grid: View, align_corners: bool, zeros_outsi
 
     with k.grid(*k.share(k.tile, each, product(pixels)), [k.size(size) for size in pixels]) as (_, pixel):
         point = k.pointer(grid) + k.dot(pixel, [k.stride(stride) for stride in grid.strides[:3]])
-        target = k.pointer(out) + k.dot(pixel, [k.stride(out.strides[axis]) for axis in (0, 2, 3)])
+        target = k.pixels(out)(*pixel)
         image = k.pointer(x) + pixel[0] * k.stride(x.strides[0])
         rows, columns = taps(point[k.stride(grid.strides[3])], 2), taps(point[0], 3)
         corners = [(image + down + across, high * wide) for down, high in rows for across, wide in columns]

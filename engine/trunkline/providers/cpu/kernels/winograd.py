@@ -119,7 +119,7 @@ def _store_tile(
         at = [image, row * side + i, column * side + j]
 
         def pixel_of(view: View) -> Pointer:
-            return k.pointer(view) + k.dot(at, [k.stride(view.strides[axis]) for axis in (0, 2, 3)])
+            return k.pixels(view)(*at)
 
         epilogue.store([Finished(pixels + (i * side + j) * width, pixel_of)], panel * width, width)
 

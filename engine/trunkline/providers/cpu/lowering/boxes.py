@@ -28,7 +28,7 @@ def _averages_float32(node: Node) -> bool:
 @native("RoiAlign", when=_averages_float32)
 def lower_roi_align(low: CpuLowering, node: Node) -> None:
     x, regions, images = map(low.view, node.operands)
-    x, attrs = x if x.strides[1] == 1 else low.dense(x, channels_last(4)), node.attrs
+    x, attrs = low.with_contiguous_channels(x), node.attrs
     shift, least = (0.5, -math.inf) if attrs["coordinate_transformation_mode"] == "half_pixel" else (0.0, 1.0)
     how = Regions(attrs["spatial_scale"], shift, least, attrs["sampling_ratio"])
     low.launch(roi_align, x, low.dense(regions), low.dense(images), how, low.new(node.output, channels_last(4)))

@@ -60,7 +60,7 @@ def lower_conv(low: CpuLowering, group: Group) -> None:
     stagger(low, group.output, channels_last(rank))
     out = low.new_framed(group.output, channels_last(rank))
     if _pads_itself(node):
-        x = x if x.strides[1] == 1 else low.dense(x, channels_last(rank))
+        x = low.with_contiguous_channels(x)
         result = expression(group, lambda value: _as_plane(low.view(value).broadcast(out.shape)))
         (lower_winograd if groups == 1 else _lower_depthwise)(low, x, weights, window, result, out)
         return

@@ -58,6 +58,6 @@ def _is_bilinear(node: Node) -> bool:
 @native("GridSample", when=_is_bilinear)
 def lower_grid_sample(low: CpuLowering, node: Node) -> None:
     x, grid = map(low.view, node.operands)
-    x = x if x.strides[1] == 1 else low.dense(x, channels_last(4))
+    x = low.with_contiguous_channels(x)
     out, zeros_outside = low.new(node.output, channels_last(4)), node.attrs["padding_mode"] == "zeros"
     low.launch(grid_sample, x, grid, bool(node.attrs["align_corners"]), zeros_outside, out)
